@@ -1,0 +1,76 @@
+"""The entry point. A command's module is imported only when it runs, so `harken --help` is quick."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from harken.console import console
+from harken.errors import HarkenError, suggest
+
+# Each name is a module in this package with `add_arguments(parser)` and `run(arguments) -> exit status`.
+COMMANDS = {
+    "train": "Train a model from a recipe.",
+    "transcribe": "Write the text of audio files, folders or a corpus.",
+    "evaluate": "Decode a corpus and score the result.",
+    "check": "Find every unusable row of a corpus.",
+    "convert": "Write any corpus as a manifest.",
+    "score": "Score any system's output.",
+    "compare": "Test whether two systems differ.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _log_to_console()
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except HarkenError as error:
+        console.print(f"Error: {error}", style="red")
+        return 2
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        console.print(f"Error: {place}{error.strerror}. Mend that and run the command again.", style="red")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: harken COMMAND ...\n\n{rows}\n\n`harken COMMAND --help` lists a command's options.")
+        return 0 if argv else 2
+    name, *rest = argv
+    if name == "--version":
+        print("harken", importlib.import_module("importlib.metadata").version("harken"))
+        return 0
+    if name not in COMMANDS:
+        raise HarkenError(f"There is no command '{name}'. {suggest(name, COMMANDS)}")
+    command = importlib.import_module(f"harken.cli.{name}")
+    parser = argparse.ArgumentParser(
+        f"harken {name}", description=COMMANDS[name], formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    command.add_arguments(parser)
+    return int(command.run(parser.parse_intermixed_args(rest)))
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            console.print(record.getMessage())
+
+
+def _log_to_console() -> None:
+    logger = logging.getLogger("harken")
+    logger.setLevel(logging.INFO)
+    if not any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
+        logger.addHandler(_ConsoleHandler(logging.INFO))

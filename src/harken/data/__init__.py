@@ -1,0 +1,1 @@
+"""Corpora: reading, checking, planning and loading."""

@@ -1,0 +1,18 @@
+"""The one exception that stands for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HarkenError(Exception):
+    """A mistake that the user can mend. The message gives the place, the value, the rule and the remedy.
+
+    The command line prints it without a traceback and exits with status 2.
+    """
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The remedy for an unknown `name`: the nearest valid one, or else all of them."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Saving, loading, using and evaluating a model."""

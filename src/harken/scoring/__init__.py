@@ -1,0 +1,1 @@
+"""Error counts and their intervals."""

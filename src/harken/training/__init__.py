@@ -1,0 +1,1 @@
+"""The Lightning module and everything around a run."""
