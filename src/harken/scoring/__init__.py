@@ -1,1 +1,7 @@
 """Error counts and their intervals."""
+
+from harken.scoring.comparison import Comparison, compare
+from harken.scoring.scores import Score, score
+from harken.scoring.transcripts import Transcript, read_transcripts, write_transcripts
+
+__all__ = ["Comparison", "Score", "Transcript", "compare", "read_transcripts", "score", "write_transcripts"]

@@ -1,0 +1,30 @@
+"""What Harken knows about writing systems: where words end."""
+
+import regex
+
+# The body of a character class for scripts that put no space between words. The last two, the
+# Japanese long-vowel and closing marks, belong to no single script.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc\u3006"
+
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
+_UNIT = regex.compile(f"[{UNSPACED}]|[^ {UNSPACED}]+")
+_IDLE_SPACE = regex.compile(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])")
+
+
+def collapse_spaces(text: str) -> str:
+    """`text` with one plain space for each run of whitespace, and none at the ends."""
+    return " ".join(text.split())
+
+
+def has_unspaced_script(text: str) -> bool:
+    return not text.isascii() and _UNSPACED.search(text) is not None
+
+
+def separate_units(text: str) -> str:
+    """`text` with each character of an unspaced script set apart as a word."""
+    return " ".join(_UNIT.findall(text)) if has_unspaced_script(text) else text
+
+
+def drop_idle_spaces(text: str) -> str:
+    """`text` without the spaces beside an unspaced script, which each corpus places in its own way."""
+    return _IDLE_SPACE.sub("", text) if has_unspaced_script(text) else text
