@@ -1,0 +1,52 @@
+"""One pass over a corpus: how to read it, its rows, and what was learned on the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from harken.data.utterance import Problem, Utterance
+from harken.spec import Spec
+
+Rows = Iterator[Utterance | Problem]
+
+
+class ReadOptions(Spec):
+    allow_commands: bool = False
+    """Whether the shell commands in a Kaldi or Lhotse corpus may run."""
+    remap: tuple[str, ...] = ()
+    """Path prefixes to replace, each as "OLD=NEW". The longest match wins."""
+
+    @field_validator("remap", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return () if value is None else (value,) if isinstance(value, str) else value
+
+    @field_validator("remap")
+    @classmethod
+    def _old_and_new(cls, rules: tuple[str, ...]) -> tuple[str, ...]:
+        for rule in rules:
+            old, _, new = rule.partition("=")
+            if not old or not new:
+                raise ValueError(f"{rule!r} must be OLD=NEW, two path prefixes, as in /datasets=/mnt/speech.")
+        return rules
+
+
+@dataclass
+class Reading:
+    """`notes` and `depends_on` are complete once `rows` is exhausted."""
+
+    options: ReadOptions = field(default_factory=ReadOptions)
+    need_text: bool = True
+    rows: Rows = field(default_factory=lambda: iter(()))
+    """Every row, in file order, as an utterance or as the reason why it is not one."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told about how the corpus was understood."""
+    depends_on: list[Path] = field(default_factory=list)
+    """Every file and folder whose change alters the rows."""
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)

@@ -1,0 +1,64 @@
+"""CMU Sphinx's layout, as in AN4: `etc/NAME.transcription` and `etc/NAME.fileids`, with audio under `wav/`."""
+
+import re
+from collections import defaultdict, deque
+from pathlib import Path
+
+from harken.audio.source import Source
+from harken.data.formats import values
+from harken.data.formats.lines import read_lines
+from harken.data.formats.listing import Listing
+from harken.data.formats.reading import Reading, Rows
+from harken.data.formats.values import BadRow, shown
+from harken.data.utterance import Utterance
+from harken.errors import HarkenError
+
+
+def read_sphinx(path: Path, reading: Reading) -> Rows:
+    """`path` is either file of the pair."""
+    transcription, fileids = path.with_suffix(".transcription"), path.with_suffix(".fileids")
+    for needed in (transcription, fileids):
+        if not needed.is_file():
+            raise HarkenError(f"{path} needs {needed.name} beside it, and there is none. Copy it there.")
+    reading.depends_on += [transcription, fileids]
+
+    waiting: dict[str, deque[tuple[int, str]]] = defaultdict(deque)
+    for number, line in read_lines(fileids):
+        waiting[line.strip().rpartition("/")[2]].append((number, line.strip()))
+    names_recur = any(len(entries) > 1 for entries in waiting.values())
+    listings: dict[str, Listing] = {}
+
+    for number, line in read_lines(transcription):
+        name = None
+        try:
+            text, name = _text_and_name(line)
+            if not waiting[name]:
+                raise BadRow(
+                    "missing_audio", f"{fileids.name} lists no file for {shown(name)}. Add it there."
+                )
+            fileid = waiting[name].popleft()[1]
+            values.string(text, "text")
+        except BadRow as fault:
+            yield fault.at(transcription, number, name)
+            continue
+        folder = fileid.rpartition("/")[0]
+        if folder not in listings:
+            listings[folder] = Listing.of(path.parent.parent / "wav" / folder)
+        source = Source(listings[folder].audio_path(name, ".wav"))
+        speaker = folder.rpartition("/")[2] or None
+        yield Utterance(fileid if names_recur else name, text, source, str(transcription), number, speaker)
+
+    reading.depends_on += [listing.path for listing in listings.values()]
+    for number, fileid in sorted(entry for entries in waiting.values() for entry in entries):
+        unmatched = BadRow("missing_text", f"{transcription.name} has no line for {shown(fileid)}. Add one.")
+        yield unmatched.at(fileids, number, fileid.rpartition("/")[2])
+
+
+def _text_and_name(line: str) -> tuple[str, str]:
+    text, _, tail = line.rpartition("(")
+    if not re.fullmatch(r"[^()]+\)\s*", tail):
+        raise BadRow(
+            "bad_row", f"{shown(line)} must end with its file's name in brackets, as in 'YES (an251)'."
+        )
+    name = tail.rstrip()[:-1].strip().rpartition("/")[2]
+    return text.strip().removeprefix("<s>").removesuffix("</s>").strip(), name
