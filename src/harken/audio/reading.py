@@ -1,0 +1,174 @@
+"""Reads one clip, whole or block by block. It returns all of the clip or raises `AudioError`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from harken.audio import faults
+from harken.audio.decoders import Decoder, open_decoder
+from harken.audio.faults import AudioError
+from harken.audio.features import map_features
+from harken.audio.source import Source
+from harken.audio.storage import open_bytes
+
+__all__ = ["AUDIO_SUFFIXES", "AudioError", "Clip", "describe", "open_clip", "read_clip"]
+
+AUDIO_SUFFIXES = frozenset(
+    {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".m4a", ".mp4", ".aac", ".webm", ".mka"}
+    | {".aif", ".aiff", ".au", ".caf", ".w64", ".wma", ".amr"}
+)
+"""For finding audio in a folder. A file is decoded by its content, whatever its name."""
+
+OVERSHOOT_SECONDS = 0.1
+"""How far a segment may pass the end of its recording, since times are rounded and codecs pad."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """An open clip, of which only the header has been read."""
+
+    rate: int
+    """0 for features."""
+    width: int
+    """The channels that are mixed down (1 if one is chosen), or the dimensions of features."""
+    stated_length: int | None
+    """In samples or frames. It can be a few milliseconds off for MP3, M4A and WebM."""
+    blocks: Iterator[np.ndarray]
+    """Float32 mono samples, or frames by dimensions."""
+
+
+def read_clip(source: Source) -> tuple[np.ndarray, int]:
+    """Float32 mono samples and their rate; for features, frames by dimensions and the rate 0."""
+    with open_clip(source) as clip:
+        blocks = list(clip.blocks)
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), clip.rate
+
+
+@contextmanager
+def open_clip(source: Source) -> Iterator[Clip]:
+    """Open a clip for streaming, in memory that does not grow with its length."""
+    try:
+        with ExitStack() as resources:
+            yield _open_features(source) if source.storage == "features" else _open_audio(source, resources)
+    except AudioError as error:
+        raise AudioError(error.reason, f"{describe(source)} {error}") from None
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror or error}. Check its permissions and its disk."
+        raise AudioError("inaccessible_audio", f"{describe(source)} {cause}") from None
+
+
+def describe(source: Source) -> str:
+    """The clip's place, as the subject of a sentence."""
+    if source.storage == "command":
+        return f"The command `{source.member}`"
+    within = {"bytes": f" (bytes {source.member})", "parquet": f" (cell {source.member})"}
+    return source.path + within.get(source.storage, "")
+
+
+def _open_features(source: Source) -> Clip:
+    frames = map_features(source)
+
+    def blocks() -> Iterator[np.ndarray]:
+        with np.errstate(over="ignore"):
+            values = np.array(frames, dtype=np.float32, order="C")
+        yield _checked(values)
+
+    return Clip(0, frames.shape[1], len(frames), blocks())
+
+
+def _open_audio(source: Source, resources: ExitStack) -> Clip:
+    stream, size = open_bytes(source, resources)
+    decoder = open_decoder(stream, size, source.path if source.storage == "file" else None, resources)
+    _check_format(decoder, source.channel)
+    start, stop = _span(source, decoder.rate)
+    length = None
+    if decoder.length is not None:
+        length = min(decoder.length, decoder.length if stop is None else stop) - start
+        _check_extent(start, stop, decoder.length, decoder.rate)
+        _check_size(length, decoder.rate)
+    width = decoder.channels if source.channel is None else 1
+    return Clip(decoder.rate, width, length, _mono_blocks(decoder, start, stop, source.channel))
+
+
+def _mono_blocks(decoder: Decoder, start: int, stop: int | None, channel: int | None) -> Iterator[np.ndarray]:
+    end = start
+    for block in decoder.blocks(start, stop):
+        end += len(block)
+        _check_size(end - start, decoder.rate)
+        if len(block):
+            yield _checked(_mono(block, channel))
+    if decoder.length is not None and end != stop and end < decoder.length - decoder.slack:
+        stated, found = decoder.length / decoder.rate, end / decoder.rate
+        raise faults.truncated(f"its header promises {stated:.2f} s, and decoding ends by {found:.2f} s")
+    _check_extent(start, stop, end, decoder.rate)
+
+
+def _mono(block: np.ndarray, channel: int | None) -> np.ndarray:
+    channels = block.shape[1]
+    if channel is not None or channels == 1:
+        return np.ascontiguousarray(block[:, channel or 0])
+    with np.errstate(all="ignore"):  # Adding columns is many times faster than `mean` along a short axis.
+        return sum(block.T[1:], block.T[0]) / np.float32(channels)
+
+
+def _span(source: Source, rate: int) -> tuple[int, int | None]:
+    """The first sample, and the one after the last if the clip is a segment with an end."""
+    if source.offset is None:
+        return 0, None
+    offset, duration = source.offset, source.duration
+    if 0 <= offset * rate < math.inf and (duration is None or 0.5 < duration * rate < math.inf):
+        start = round(offset * rate)
+        return start, None if duration is None else start + round(duration * rate)
+    raise AudioError(
+        "invalid_segment",
+        f"has no segment with offset {offset} and duration {duration}. "
+        "Give an offset of 0 or more and a positive duration, in seconds.",
+    )
+
+
+def _check_format(decoder: Decoder, channel: int | None) -> None:
+    if not faults.MIN_RATE <= decoder.rate <= faults.MAX_RATE:
+        raise AudioError(
+            "invalid_rate",
+            f"has a rate of {decoder.rate:,} Hz, outside {faults.MIN_RATE:,} to {faults.MAX_RATE:,}. "
+            "Correct its header or resample it.",
+        )
+    if channel is not None and not 0 <= channel < decoder.channels:
+        raise AudioError(
+            "missing_channel",
+            f"has no channel {channel}: it has {decoder.channels}, counted from 0. Correct `channel`.",
+        )
+
+
+def _check_extent(start: int, stop: int | None, end: int, rate: int) -> None:
+    if not end:
+        raise faults.empty()
+    if start >= end or (stop is not None and stop - end > OVERSHOOT_SECONDS * rate):
+        until = "" if stop is None else f" to {stop / rate:g} s"
+        raise AudioError(
+            "segment_out_of_range",
+            f"ends by {end / rate:g} s, but the segment runs from {start / rate:g} s{until}. "
+            "Correct its offset and duration, which are in seconds.",
+        )
+
+
+def _check_size(length: int, rate: int) -> None:
+    if length > faults.MAX_SAMPLES:
+        raise AudioError(
+            "too_large",
+            f"is longer than the limit for one clip, {faults.MAX_SAMPLES / rate / 3600:.1f} h at its rate. "
+            "List it as segments, with `offset` and `duration`.",
+        )
+
+
+def _checked(values: np.ndarray) -> np.ndarray:
+    peak = np.maximum(values.max(), -values.min())
+    if not peak <= faults.MAX_AMPLITUDE:
+        found = f"the value {peak:.3g}" if np.isfinite(peak) else "NaN or infinite values"
+        raise AudioError(
+            "invalid_samples", f"holds {found}, which would ruin training. Make it again from its original."
+        )
+    return values

@@ -1,0 +1,30 @@
+"""Changes of rate and speed, and the one copy of the arithmetic that predicts their length."""
+
+from typing import Any, overload
+
+import numpy as np
+import soxr
+
+
+@overload
+def resampled_length(num_samples: int, rate: int, target_rate: int, speed: float = 1.0) -> int: ...
+@overload
+def resampled_length(
+    num_samples: np.ndarray, rate: int | np.ndarray, target_rate: int, speed: float | np.ndarray = 1.0
+) -> np.ndarray: ...
+def resampled_length(num_samples: Any, rate: Any, target_rate: int, speed: Any = 1.0) -> Any:
+    """The length that `resample` returns. Features, whose rate is 0, keep theirs."""
+    lengths, rates = np.asarray(num_samples, np.int64), np.asarray(rate, np.int64)
+    scaled = np.floor(lengths * target_rate / (np.maximum(rates, 1) * np.asarray(speed, np.float64)) + 0.5)
+    result = np.where(rates > 0, scaled.astype(np.int64), lengths)
+    return result if result.ndim else int(result)
+
+
+def resample(samples: np.ndarray, rate: int, target_rate: int, speed: float = 1.0) -> np.ndarray:
+    """Mono `samples` at `target_rate`, played `speed` times as fast, which also shifts their pitch."""
+    if rate == 0 or rate * speed == target_rate:
+        return samples
+    length = resampled_length(len(samples), rate, target_rate, speed)
+    result = soxr.resample(samples, rate * speed, target_rate, quality="HQ")
+    # soxr may round an exact half the other way.
+    return result[:length] if len(result) >= length else np.pad(result, (0, length - len(result)))

@@ -1,0 +1,129 @@
+"""The usable rows of a corpus, in columns."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from harken.data.rows import SOURCE_COLUMNS, UTTERANCE_COLUMNS, Rows, python_values, utterance_of
+from harken.data.utterance import Utterance
+from harken.errors import HarkenError
+
+FRAMES_PER_SECOND = 100
+"""Assumed for features with no stated duration."""
+
+
+class Corpus:
+    """An immutable sequence of utterances. `harken.data.audit.audit` makes one.
+
+    It is a list of positions in mapped Arrow tables. There is no Python object per row whose reference count
+    could change, so forked workers share all of it.
+    """
+
+    def __init__(self, parts: Sequence[Rows], positions: np.ndarray) -> None:
+        self._parts = tuple(parts)
+        self._positions = positions
+        self._table = pa.concat_tables(part.table.replace_schema_metadata() for part in parts)
+        self._utterances = self._table.select([*UTTERANCE_COLUMNS, *SOURCE_COLUMNS])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._parts, self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: int) -> Utterance:
+        return utterance_of(self._utterances.slice(self._positions[index], 1).to_pylist()[0])
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return map(utterance_of, python_values(self._utterances.take(self._positions)))
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {len(self):,} utterances>"
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> Self:
+        """The rows at `indices`, in that order, or those where a boolean mask is true."""
+        chosen = np.asarray(indices)
+        return type(self)(self._parts, self._positions[chosen if chosen.size else slice(0)])
+
+    @classmethod
+    def concat(cls, corpora: Sequence["Corpus"]) -> Self:
+        if not corpora:
+            raise ValueError("There must be at least one corpus to join.")
+        kinds = {corpus.feature_dim: corpus for corpus in corpora if len(corpus)}
+        if len(kinds) > 1:
+            found = "; ".join(f"{corpus[0].file} holds {input_kind(dim)}" for dim, corpus in kinds.items())
+            raise HarkenError(f"{found}. One model takes one kind of input, so use them in separate runs.")
+        starts = np.cumsum([0, *(len(corpus._table) for corpus in corpora)])
+        positions = [corpus._positions + start for corpus, start in zip(corpora, starts, strict=False)]
+        return cls([part for corpus in corpora for part in corpus._parts], np.concatenate(positions))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """A field of `Utterance` or `Source`, or one of the audit's measurements, for every row."""
+        return self._table[name].take(self._positions)
+
+    def array(self, name: str) -> np.ndarray:
+        """A numeric column, read-only, with NaN where a value is not given."""
+        return _read_only(self.column(name).to_numpy())
+
+    def texts(self) -> Iterator[str]:
+        return python_values(self.column("text"))
+
+    @cached_property
+    def num_samples(self) -> np.ndarray:
+        """True lengths at each clip's own rate. For features, frames."""
+        return self.array("num_samples")
+
+    @cached_property
+    def sample_rates(self) -> np.ndarray:
+        """0 for features."""
+        return self.array("sample_rate")
+
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        stated, is_audio = self.array("duration"), self.sample_rates > 0
+        measured = self.num_samples / np.where(is_audio, self.sample_rates, FRAMES_PER_SECOND)
+        return _read_only(np.where(~is_audio & (stated > 0), stated, measured))
+
+    @cached_property
+    def feature_dim(self) -> int | None:
+        """The width of precomputed features. None for audio."""
+        if not len(self) or self.sample_rates[0]:
+            return None
+        return int(self._table["width"][self._positions[0]].as_py())
+
+    @cached_property
+    def speakers(self) -> list[str]:
+        """The known speakers' names, sorted."""
+        return sorted(self.column("speaker").unique().drop_null().to_pylist())
+
+    @cached_property
+    def speaker_codes(self) -> np.ndarray:
+        """Each row's index in `speakers`, or -1."""
+        codes = pc.index_in(self.column("speaker"), value_set=pa.array(self.speakers, pa.large_string()))
+        return _read_only(codes.fill_null(-1).to_numpy().astype(np.int64))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the texts and the decoded audio (after a quick audit, its lengths), in order."""
+        content = np.where(np.isnan(self.array("peak")), np.uint64(0), self.array("digest"))
+        text_bytes = pc.binary_length(self.column("text")).to_numpy()
+        result = hashlib.sha256()
+        for numbers in (self.num_samples, self.sample_rates, content, text_bytes):
+            result.update(numbers.astype("<u8").tobytes())
+        for text in self.texts():
+            result.update(text.encode())
+        return result.hexdigest()[:32]
+
+
+def input_kind(feature_dim: int | None) -> str:
+    return f"features of width {feature_dim}" if feature_dim else "audio"
+
+
+def _read_only(values: np.ndarray) -> np.ndarray:
+    values.flags.writeable = False
+    return values
