@@ -7,6 +7,10 @@ import jiwer
 
 from harken.text.writing import drop_idle_spaces, has_unspaced_script, separate_units
 
+# The texts are normalised already, so these replace jiwer's slower chains of transforms.
+_WORDS = jiwer.ReduceToListOfListOfWords()
+_CHARACTERS = jiwer.ReduceToListOfListOfChars()
+
 
 @dataclass(frozen=True, slots=True)
 class Edits:
@@ -38,14 +42,14 @@ class Edits:
 def word_edits(reference: str, hypothesis: str) -> Edits:
     if reference == hypothesis:
         return Edits(len(reference.split()))
-    return _edits(jiwer.process_words(reference, hypothesis, _words, _words))
+    return _edits(jiwer.process_words(reference, hypothesis, _WORDS, _WORDS))
 
 
 def character_edits(reference: str, hypothesis: str) -> Edits:
     reference, hypothesis = drop_idle_spaces(reference), drop_idle_spaces(hypothesis)
     if reference == hypothesis:
         return Edits(len(reference))
-    return _edits(jiwer.process_words(reference, hypothesis, _characters, _characters))
+    return _edits(jiwer.process_words(reference, hypothesis, _CHARACTERS, _CHARACTERS))
 
 
 def mixed_edits(reference: str, hypothesis: str) -> Edits:
@@ -58,15 +62,6 @@ def all_edits(reference: str, hypothesis: str) -> tuple[Edits, Edits, Edits]:
     words = word_edits(reference, hypothesis)
     mixed = mixed_edits(reference, hypothesis) if has_unspaced_script(reference + hypothesis) else words
     return words, character_edits(reference, hypothesis), mixed
-
-
-# The texts are normalised already, so these replace jiwer's slower chains of transforms.
-def _words(texts: list[str]) -> list[list[str]]:
-    return [text.split() for text in texts]
-
-
-def _characters(texts: list[str]) -> list[list[str]]:
-    return [list(text) for text in texts]
 
 
 def _edits(output: jiwer.WordOutput) -> Edits:

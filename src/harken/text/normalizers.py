@@ -82,9 +82,12 @@ class Normalizer(Spec):
 
 @cache
 def _whisper_english() -> Callable[[str], str]:
-    from whisper_normalizer.english import EnglishTextNormalizer
+    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-    return EnglishTextNormalizer()
+    # The British-American map behind published figures: `normalizer.json` of openai/whisper-tiny at
+    # revision 169d4a4, unchanged (OpenAI, Apache-2.0). transformers has the rules but not the map.
+    spellings = Path(__file__).with_name("whisper_spellings.json").read_bytes()
+    return EnglishTextNormalizer(json.loads(spellings))
 
 
 def _read_map(path: Path) -> Any:

@@ -1,0 +1,23 @@
+import json
+
+from harken.scoring import Transcript, write_transcripts
+
+
+def write(path, hypothesis, count=20):
+    write_transcripts(path, [Transcript(str(index), "turn left", hypothesis) for index in range(count)])
+    return path
+
+
+def test_it_reports_the_difference(harken_cli, tmp_path):
+    a, b = write(tmp_path / "a.jsonl", "turn right"), write(tmp_path / "b.jsonl", "Turn left.")
+    result = json.loads(harken_cli("compare", a, b, "--json").out)
+    assert (result["difference"], result["interval"]) == (50, [50, 50])
+    assert 0 < result["p_value"] < 0.001
+    assert "A is better" in harken_cli("compare", a, b, "--normalizer", "none").out
+
+
+def test_missing_utterances_are_named_with_their_file(harken_cli, tmp_path):
+    a, b = write(tmp_path / "a.jsonl", ""), write(tmp_path / "b.jsonl", "", count=19)
+    outcome = harken_cli("compare", a, b)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert f"{b} lacks 1 of the ids in {a}: '19'" in outcome.err
