@@ -1,41 +1,50 @@
-"""One reader for each corpus format."""
+"""Reads a corpus in place, in any supported format. docs/formats.md describes them."""
 
+from itertools import chain
 from pathlib import Path
 
-from harken.data.formats.jsonl import read_objects
-from harken.data.formats.listing import walk
-from harken.data.formats.paths import anchor
+from harken.data.formats.folders import holds_corpus, read_path, splits_in
+from harken.data.formats.listing import is_audio
+from harken.data.formats.manifests import is_manifest_name, lists_utterances
+from harken.data.formats.patterns import matches_of
 from harken.data.formats.reading import Reading, ReadOptions
-from harken.data.formats.records import RecordReader
-from harken.data.formats.sphinx import read_sphinx
-from harken.data.formats.tree import has_transcripts, read_tree
 from harken.errors import HarkenError
 
 __all__ = ["ReadOptions", "Reading", "is_corpus", "read", "splits"]
 
+_DEFAULTS = ReadOptions()
 
-def read(path: Path, options: ReadOptions | None = None, *, need_text: bool = True) -> Reading:
+
+def read(path: Path, options: ReadOptions = _DEFAULTS, *, need_text: bool = True) -> Reading:
+    """Start on a file, a folder, or a pattern with `*`. No audio is opened.
+
+    A fault of one row becomes a `Problem` among the rows. A fault of the whole input raises `HarkenError`:
+    here if it shows at the start, and otherwise when the rows reach it.
+    """
     path = path.expanduser().absolute()
-    reading = Reading(options or ReadOptions(), need_text)
-    if not path.exists():
-        raise HarkenError(f"{path} does not exist. Give the path of a corpus.")
-    if path.is_dir():
-        reading.rows = read_tree(path, walk(path), reading)
-    elif path.suffix == ".transcription":
-        reading.rows = read_sphinx(path, reading)
-    else:
-        reading.depends_on.append(path)
-        reader = RecordReader(path, reading)
-        rows = (reader(o, n) if isinstance(o, dict) else o.at(path, n) for n, o in read_objects(path))
-        reading.rows = anchor(rows, path, reading)
+    reading = Reading(options, need_text)
+    rows = read_path(path, reading)
+    if (first := next(rows, None)) is None:
+        raise HarkenError(f"{path} holds no rows. Give a corpus with at least one utterance.")
+    reading.rows = chain([first], rows)
     return reading
 
 
 def splits(path: Path) -> dict[str, Path]:
-    return {file.stem.rpartition("_")[2]: file for file in path.glob("etc/*.transcription")}
+    """The parts of a folder that holds more than one of train, dev and test; otherwise empty.
+
+    A key is "train", "dev" or "test", or the part's own name where the folder has several of that kind.
+    A split of several shards is a pattern, which `read` takes but which does not itself exist.
+    """
+    path = path.expanduser().absolute()
+    return splits_in(path) if path.is_dir() else {}
 
 
 def is_corpus(path: Path) -> bool:
+    """False for an audio file, for a folder of nothing but audio, and for a path that does not exist."""
+    path = path.expanduser().absolute()
     if path.is_dir():
-        return any(map(has_transcripts, walk(path)))
-    return path.suffix in (".jsonl", ".json", ".transcription")
+        return holds_corpus(path)
+    if path.is_file():
+        return not is_audio(path.name) and (is_manifest_name(path.name) or lists_utterances(path))
+    return any(is_corpus(match) for match in matches_of(path) if match.exists())

@@ -30,7 +30,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Not strict, so that a tab typed inside a string is just a tab.
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
-_TOO_DEEP = "is nested hundreds of levels deep, past the limit"
 
 
 def read_objects(path: Path) -> Objects:
@@ -50,7 +49,7 @@ def read_objects(path: Path) -> Objects:
                 if not isinstance(value, dict):
                     break
             except (BadRow, ValueError, RecursionError) as error:
-                yield number, _explained(error, line)
+                yield number, _explained(error)
                 break
 
 
@@ -64,7 +63,7 @@ def _objects_in_document(text: str, stream: TextIO, path: Path) -> Objects:
         try:
             value, position = _DECODER.raw_decode(text, start)
         except (BadRow, RecursionError) as error:
-            raise HarkenError(f"{path}:{line}: {_explained(error, text)}") from None
+            raise HarkenError(f"{path}:{line}: {_explained(error)}") from None
         except ValueError as error:
             rest = text[start:]
             if len(rest) <= limits.LINE_CHARACTERS and (more := stream.read(max(_CHUNK, len(rest)))):
@@ -80,7 +79,8 @@ def _objects_in_document(text: str, stream: TextIO, path: Path) -> Objects:
 def _broken_document(error: ValueError, text: str, start: int, place: str) -> str:
     if start == len(text):
         return f"{place}: the JSON array is never closed, so the file may be cut short. Copy it again."
-    if getattr(error, "msg", "").startswith("Unterminated") and len(text) - start > limits.LINE_CHARACTERS:
+    cut_off = "Unterminated" in str(error) or getattr(error, "pos", 0) > start + limits.LINE_CHARACTERS - 10
+    if cut_off and len(text) - start > limits.LINE_CHARACTERS:
         return f"{place}: the object is longer than the limit of {limits.LINE_CHARACTERS:,} characters."
     near = text[getattr(error, "pos", start) :][:30]
     return (
@@ -103,12 +103,14 @@ def _as_object(value: Any) -> dict[str, Any] | BadRow:
     )
 
 
-def _explained(error: Exception, line: str) -> BadRow:
+def _explained(error: Exception) -> BadRow:
     if isinstance(error, BadRow):
         return error
     if isinstance(error, RecursionError):
-        return BadRow("bad_json", f"The row {_TOO_DEEP}. Remove the nested field.")
+        return BadRow("bad_json", "The row is nested hundreds of levels deep, past the limit. Flatten it.")
     cause = str(error).partition(";")[0]
     if isinstance(error, json.JSONDecodeError):
-        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, {shown(line[error.pos :][:30])}"
+        cause = (
+            f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, {shown(error.doc[error.pos :][:30])}"
+        )
     return BadRow("bad_json", f"The line is not valid JSON ({cause}). Write one whole object on each line.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".m4a", ".webm"}
+from harken.audio.reading import AUDIO_SUFFIXES
 
 # Where a clip exists in several forms, the lossless one is read.
 _PREFERRED = (".wav", ".flac", ".sph")

@@ -111,7 +111,9 @@ class Base:
             found |= {str(folder): _count_existing(str(folder), paths) for folder in others}
         self.folder = max(found, key=found.__getitem__)  # The first of equals, and so the nearest.
         if not found[self.folder]:
-            self._reading.depends_on += [Path(folder) for folder in found]  # The audio may yet appear.
+            self._reading.depends_on += [
+                Path(folder, paths[0]) for folder in found
+            ]  # The audio may yet appear.
             return
         self._searches_left = 0
         if self.folder != self._home:
@@ -121,10 +123,9 @@ class Base:
         if paths and not self._absolute_checked:
             self._absolute_checked = True
             if not _count_existing("", paths):
-                old = os.path.commonprefix(paths).rpartition("/")[0]
                 self._reading.note(
                     f"The paths in {self._file}, such as {shown(paths[0])}, are not on this machine. If the "
-                    f"audio has moved, add --remap {old or 'OLD'}=FOLDER (in training, data.remap=)."
+                    "audio has moved, replace their prefix with --remap OLD=NEW (in training, data.remap)."
                 )
 
 

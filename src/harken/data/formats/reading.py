@@ -12,6 +12,8 @@ from harken.spec import Spec
 
 Rows = Iterator[Utterance | Problem]
 
+_MOST_NOTES = 20
+
 
 class ReadOptions(Spec):
     allow_commands: bool = False
@@ -45,8 +47,9 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     """What the user should be told about how the corpus was understood."""
     depends_on: list[Path] = field(default_factory=list)
-    """Every file and folder whose change alters the rows."""
+    """Every file and folder whose change alters the rows. Some may not exist yet."""
 
     def note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
+        if message in self.notes or len(self.notes) > _MOST_NOTES:
+            return
+        self.notes.append(message if len(self.notes) < _MOST_NOTES else "More notes like these are left out.")

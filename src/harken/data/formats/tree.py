@@ -76,6 +76,8 @@ def _paired_rows(top: Path, listing: Listing, listed: set[str], reading: Reading
 
 def _paired_row(top: Path, audio: Path, beside: str | None, reading: Reading) -> Utterance | Problem:
     id = audio.relative_to(top).as_posix()
+    if values.has_bad_bytes(id):
+        return BadRow("bad_encoding", f"The name {shown(id)} is not valid UTF-8. Rename it.").at(audio, 1)
     if beside is None:
         if not reading.need_text:
             return Utterance(id, "", Source(str(audio)), str(audio), 1)

@@ -25,8 +25,13 @@ class BadRow(Exception):
         self.reason = reason
 
     def at(self, file: Path | str, line: int, id: object = None) -> Problem:
-        printable = isinstance(id, str) and not _SURROGATE.search(id)
-        return Problem(str(file), line, str(id) if printable else None, self.reason, str(self))
+        printable = isinstance(id, str) and not has_bad_bytes(id)
+        name = _SURROGATE.sub("\ufffd", str(file))
+        return Problem(name, line, str(id) if printable else None, self.reason, str(self))
+
+
+def has_bad_bytes(text: str) -> bool:
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def string(value: object, field: str) -> str:
@@ -36,7 +41,7 @@ def string(value: object, field: str) -> str:
             f"'{field}' is {_described(value)}, but must be a string. "
             "Put it in quotes, or in a spreadsheet format the column as text.",
         )
-    if not value.isascii() and _SURROGATE.search(value):
+    if has_bad_bytes(value):
         raise BadRow(
             "bad_encoding",
             f"'{field}' is {shown(value)}, which is not valid UTF-8. Save the file as UTF-8 "

@@ -1,0 +1,92 @@
+"""Parquet tables, with the audio embedded as Hugging Face does it, or named by path. A line is a row's number."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from harken.audio.source import Source
+from harken.data.formats.columns import listed, roles_of
+from harken.data.formats.paths import anchor
+from harken.data.formats.reading import Reading, Rows
+from harken.data.formats.records import RecordReader
+from harken.errors import HarkenError
+
+
+def read_parquet(path: Path, reading: Reading) -> Rows:
+    try:
+        with pq.ParquetFile(path) as table:
+            yield from anchor(_rows(table, path, reading), path, reading)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise HarkenError(f"{path} is a damaged Parquet file ({error}). Copy it again.") from None
+
+
+def _rows(table: pq.ParquetFile, path: Path, reading: Reading) -> Rows:
+    schema = table.schema_arrow
+    roles = dict(roles_of(tuple(schema.names)))
+    embedded = _embedding_column(schema, roles.get("audio"))
+    _check_columns(schema, roles, embedded, path, reading)
+    columns = list(roles.values())
+    if embedded:
+        # These tell where a clip came from; the cell holds it already cut.
+        columns = [name for role, name in roles.items() if role not in ("audio", "features", "offset", "end")]
+        kind = schema.field(embedded).type
+        if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
+            columns.append(f"{embedded}.path")
+
+    reader = RecordReader(path, reading)
+    line = 0
+    for group in range(table.num_row_groups):
+        filled = _filled_cells(table, group, embedded)
+        for row, record in enumerate(_records(table, group, columns)):
+            line += 1
+            if embedded:
+                record["audio"] = record.pop(embedded, None)
+            cell = Source(str(path), "parquet", f"{group}:{row}:{embedded}") if filled[row] else None
+            yield reader(record, line, cell)
+
+
+def _records(table: pq.ParquetFile, group: int, columns: list[str]) -> Iterator[dict[str, Any]]:
+    for batch in table.iter_batches(4096, row_groups=[group], columns=columns, use_threads=False):
+        yield from batch.to_pylist()
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
+def _embedding_column(schema: pa.Schema, named_audio: str | None) -> str | None:
+    holders = [
+        field.name
+        for field in schema
+        if _is_binary(field.type)
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    ]
+    named = named_audio if named_audio in holders else roles_of(tuple(holders)).get("audio")
+    return named or (holders[0] if len(holders) == 1 and named_audio is None else None)
+
+
+def _filled_cells(table: pq.ParquetFile, group: int, column: str | None) -> list[bool]:
+    """Which rows hold audio. The statistics usually tell, which saves reading nearly the whole file."""
+    metadata = table.metadata.row_group(group)
+    if column is None:
+        return [False] * metadata.num_rows
+    chunks = (metadata.column(index) for index in range(metadata.num_columns))
+    chunk = next(chunk for chunk in chunks if chunk.path_in_schema in (column, f"{column}.bytes"))
+    if chunk.statistics and chunk.statistics.has_null_count and chunk.statistics.null_count == 0:
+        return [True] * metadata.num_rows
+    batches = table.iter_batches(64, row_groups=[group], columns=[chunk.path_in_schema], use_threads=False)
+    cells = (pa.Table.from_batches([batch]).flatten().column(0) for batch in batches)
+    return [filled for column in cells for filled in column.is_valid().to_pylist()]
+
+
+def _check_columns(
+    schema: pa.Schema, roles: dict[str, str], embedded: str | None, path: Path, reading: Reading
+) -> None:
+    columns = f"its columns are {listed(schema.names)}"
+    if not embedded and "audio" not in roles and "features" not in roles:
+        raise HarkenError(f"{path} has no column of audio; {columns}. Name one of them 'audio'.")
+    if reading.need_text and "text" not in roles:
+        raise HarkenError(f"{path} has no column of transcripts; {columns}. Name one of them 'text'.")

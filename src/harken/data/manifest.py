@@ -1,0 +1,90 @@
+"""Writes utterances as JSON Lines with NeMo's keys, naming only plain files so that any tool can read them."""
+
+import hashlib
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from harken.audio.faults import AudioError
+from harken.audio.reading import describe, open_clip
+from harken.audio.source import Source
+from harken.audio.storage import open_bytes
+from harken.data.utterance import Utterance
+from harken.files import replacing
+
+# JSON allows these raw, but many tools would take them for the end of the line.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+_SUFFIXES = {
+    rb"RIFF|RF64": ".wav",
+    rb"fLaC": ".flac",
+    rb"OggS": ".ogg",
+    rb"NIST": ".sph",
+    rb"FORM": ".aiff",
+    rb"....ftyp": ".m4a",
+    rb"\x1a\x45\xdf\xa3": ".webm",
+    rb"ID3|\xff[\xe0-\xff]": ".mp3",
+}
+
+
+class ManifestLines:
+    """Makes the lines of the manifest `path`, and writes embedded audio out to `audio_folder`."""
+
+    def __init__(self, path: Path, *, measure: bool = False) -> None:
+        """With `measure`, a row that states no duration gets its audio's."""
+        self.audio_folder = path.absolute().with_suffix(".audio")
+        self.extracted: dict[Source, str] = {}
+        self._inside = f"{self.audio_folder.parent}/"
+        self._measure = measure
+
+    def line(self, utterance: Utterance) -> str:
+        """Raises `AudioError` if audio has to be read and cannot be."""
+        source = utterance.source
+        if source.storage not in ("file", "features"):
+            path = self._extract(Source(source.path, source.storage, source.member), utterance.id)
+            source = Source(path, offset=source.offset, duration=source.duration, channel=source.channel)
+        key = "features_filepath" if source.storage == "features" else "audio_filepath"
+        record: dict[str, Any] = {
+            "id": utterance.id,
+            # What lies beside the manifest is named relatively, so that the folder can move as a whole.
+            key: source.path.removeprefix(self._inside),
+            "text": utterance.text,
+            "duration": _seconds(source) if self._measure and source.duration is None else source.duration,
+            "offset": source.offset,
+            "channel": source.channel,
+            "speaker": utterance.speaker,
+            "language": utterance.language,
+        }
+        line = json.dumps(
+            {key: value for key, value in record.items() if value is not None}, ensure_ascii=False
+        )
+        return _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
+
+    def _extract(self, recording: Source, id: str) -> str:
+        """The bytes are copied as they are, once however many segments they hold."""
+        if recording not in self.extracted:
+            try:
+                with ExitStack() as resources:
+                    content = open_bytes(recording, resources)[0].read()
+            except AudioError as error:
+                raise AudioError(error.reason, f"{describe(recording)} {error}") from None
+            # An id may hold anything, `..` included. The digest keeps other manifests' audio from being replaced.
+            name = re.sub(r"[^A-Za-z0-9_-]+", "_", id)[-80:].strip("_-") or "clip"
+            suffix = next(
+                (suffix for magic, suffix in _SUFFIXES.items() if re.match(magic, content, re.S)), ".bin"
+            )
+            path = self.audio_folder / f"{name}-{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
+            if not path.exists():
+                with replacing(path) as draft:
+                    draft.write_bytes(content)
+            self.extracted[recording] = str(path)
+        return self.extracted[recording]
+
+
+def _seconds(source: Source) -> float | None:
+    with open_clip(source) as clip:
+        if not clip.rate:
+            return None  # Features have frames, and no rate.
+        length = sum(map(len, clip.blocks)) if clip.stated_length is None else clip.stated_length
+    return round(length / clip.rate, 6)
