@@ -10,11 +10,12 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_
 
 
 @contextmanager
-def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(description: str, total: int | None, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances a bar. The bar shows only on a terminal, and vanishes at the end."""
     columns = TextColumn(description, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
+    if not (show and console.is_terminal):
+        yield lambda count: None
+        return
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda count: bar.advance(task, count)

@@ -24,7 +24,9 @@ class Registry(Generic[S]):
         """Class decorator: file a spec under the default value of its `kind` field."""
         kind = spec_class.model_fields["kind"].default
         if self._specs.setdefault(kind, spec_class) is not spec_class:
-            raise HarkenError(f"Two {self._noun}s are named '{kind}'. Give {spec_class.__name__} another kind.")
+            raise HarkenError(
+                f"Two {self._noun}s are named '{kind}'. Give {spec_class.__name__} another kind."
+            )
         return spec_class
 
     def kinds(self) -> dict[str, type[S]]:

@@ -1,0 +1,2 @@
+# CMU AN4, from data.root or else by download.
+corpus: an4

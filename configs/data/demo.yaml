@@ -1,0 +1,2 @@
+# Synthetic commands and numbers, shipped with Harken.
+corpus: demo

@@ -1,0 +1,16 @@
+# @package _global_
+encoder:
+  kind: conformer
+  features: {kind: auto}
+  subsampling: {kind: depthwise, factor: auto}
+
+# What each size brings, unless a recipe or an override says otherwise.
+sizes:
+  tiny:
+    encoder: {num_layers: 4, dim: 128, kernel_size: 15, dropout: 0.0, subsampling: {channels: 32}}
+  small:
+    encoder: {num_layers: 16, dim: 176, kernel_size: 31, dropout: 0.1, subsampling: {channels: 128}}
+  medium:
+    encoder: {num_layers: 18, dim: 256, kernel_size: 31, dropout: 0.1, subsampling: {channels: 256}}
+  large:
+    encoder: {num_layers: 18, dim: 512, num_heads: 8, kernel_size: 31, dropout: 0.1, subsampling: {channels: 256}}

@@ -1,0 +1,2 @@
+kind: adamw
+lr: 1.0e-3

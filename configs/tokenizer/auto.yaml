@@ -1,0 +1,2 @@
+# The kind and the size follow the training text.
+kind: auto

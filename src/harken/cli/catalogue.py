@@ -1,0 +1,65 @@
+"""Finds the recipes and config groups: the bundled ones, and the user's from `--config-dir`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import yaml
+
+from harken.errors import HarkenError
+
+if TYPE_CHECKING:
+    from hydra.core.config_store import ConfigStore
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# An installed wheel carries copies of the two folders. A checkout uses its own, which cannot go stale.
+_HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+
+class Catalogue:
+    def __init__(self, config_dir: Path | None = None) -> None:
+        self.configs = _HOME / "configs"
+        folders = {folder.name: folder for folder in sorted(self.configs.iterdir()) if folder.is_dir()}
+        self.groups = {
+            group: {file.stem: file for file in _yaml_files(folder)}
+            for group, folder in ({"recipe": _HOME / "recipes"} | folders).items()
+        }
+        """The file for each choice of each group."""
+        if config_dir is not None:
+            self._add_users(config_dir.expanduser())
+
+    def summary(self, recipe: str) -> str:
+        """The comment at the top of a recipe."""
+        lines = self.groups["recipe"][recipe].read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return next(
+            (line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), ""
+        )
+
+    def register(self, store: "ConfigStore") -> None:
+        """Tell Hydra of the files that lie outside its search path."""
+        from omegaconf import OmegaConf
+
+        for group, files in self.groups.items():
+            for name, file in files.items():
+                if self.configs not in file.parents:
+                    try:
+                        text = file.read_text(encoding="utf-8-sig")
+                        node = OmegaConf.create(text)
+                    except (yaml.YAMLError, ValueError, AssertionError) as error:
+                        raise HarkenError(f"{file} is not a YAML map of settings: {error}") from None
+                    whole = group == "recipe" or "@package _global_" in text
+                    store.store(name, node, group, package="_global_" if whole else None)
+
+    def _add_users(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise HarkenError(f"--config-dir {folder} is not a folder. Name the one that holds your recipes.")
+        for group, files in self.groups.items():
+            places = [folder / group, *([folder / "recipes", folder] if group == "recipe" else [])]
+            for file in (file for place in places for file in _yaml_files(place)):
+                if not files.setdefault(file.stem, file).samefile(file):
+                    raise HarkenError(
+                        f"{file} has the name of another {group}, {files[file.stem]}. Rename it."
+                    )
+
+
+def _yaml_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")])

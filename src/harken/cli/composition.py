@@ -1,0 +1,99 @@
+"""Composes a recipe and its overrides with Hydra, and hands on plain values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harken.cli.catalogue import Catalogue
+from harken.errors import HarkenError, suggest
+from harken.training.recipe import Recipe
+
+_LENGTH = "max_steps", "max_epochs"
+_PATHS = "run_dir", "data.root", "augment.noise", "augment.reverb", "data.train", "data.dev", "data.test"
+
+
+def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> Recipe:
+    catalogue = Catalogue(config_dir)
+    choices, values = _sort_overrides(overrides, catalogue)
+    if "recipe" not in choices:
+        raise HarkenError(
+            f"Name a recipe, as in recipe=ctc_conformer. There are: {', '.join(catalogue.groups['recipe'])}."
+        )
+    catalogue.register(ConfigStore.instance())
+    groups = [f"{group}={name}" for group, name in choices.items()]
+    own = _compose(catalogue, groups).get("trainer") or {}
+    changed = {key.lstrip("+~") for key in values}
+    changes_length = any(f"trainer.{key}" in changed for key in _LENGTH)
+    # One limit from the user replaces both of the recipe's.
+    resets = [f"++trainer.{key}=null" for key in _LENGTH if changes_length]
+    settings = _compose(catalogue, [*groups, *resets, *values.values()]) | {"recipe": choices["recipe"]}
+    scales_warmup = changes_length and "schedule.warmup_steps" not in changed
+    return Recipe(settings, {key: own.get(key) for key in _LENGTH} if scales_warmup else None)
+
+
+def _sort_overrides(overrides: Sequence[str], catalogue: Catalogue) -> tuple[dict[str, str], dict[str, str]]:
+    """The choices of config groups, and the other overrides in Hydra's grammar, each by key."""
+    choices, values = {}, {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        name = key.lstrip("+")
+        if key.startswith("~"):
+            values[key] = override
+        elif not equals or not name:
+            raise HarkenError(
+                f"'{override}' is not an override. Write KEY=VALUE, as in recipe=ctc_conformer."
+            )
+        elif name in catalogue.groups:
+            if value not in catalogue.groups[name]:
+                own_corpus = " For your own corpus, set data.train=PATH." if name == "data" else ""
+                raise HarkenError(
+                    f"There is no {name} '{value}'. {suggest(value, catalogue.groups[name])}{own_corpus}"
+                )
+            choices[name] = value
+        else:
+            # `++` admits a key that no YAML file spells out. The specs know them all, and refuse the rest.
+            values[name] = f"++{name}={_quoted_if_needed(name, value)}"
+    return choices, values
+
+
+def _quoted_if_needed(key: str, value: str) -> str:
+    """Hydra's grammar refuses much that a path may hold, and reads the name `007` as a number."""
+    if value == "null" or value.startswith(("'", '"', "${", "{")):
+        return value
+    if value.startswith("[") and value.endswith("]"):
+        if _parses(value) and key not in _PATHS:
+            return value
+        items = [item.strip() for item in value[1:-1].split(",") if item.strip()]
+        return value if {"'", '"'} & set(value) else f"[{','.join(map(_quoted, items))}]"
+    return value if _parses(value) and key not in _PATHS else _quoted(value)
+
+
+def _parses(value: str) -> bool:
+    try:
+        return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
+    except HydraException:
+        return False
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _compose(catalogue: Catalogue, overrides: list[str]) -> dict[str, Any]:
+    try:
+        with initialize_config_dir(str(catalogue.configs), version_base="1.3"):
+            settings: Any = OmegaConf.to_container(
+                compose("train", overrides), resolve=True, throw_on_missing=True
+            )
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        cause = str(error).split("\n\n")[0].split("\nSee https")[0]
+        raise HarkenError(f"The recipe and overrides cannot be composed: {cause}") from None
+    return dict(settings)

@@ -1,0 +1,68 @@
+"""Brings a corpus's clips into the form that an encoder takes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from harken.audio.reading import AudioError, read_clip
+from harken.audio.resampling import resample, resampled_length
+from harken.audio.source import Source
+from harken.data.corpus import Corpus
+from harken.errors import HarkenError
+
+
+def file_source(path: Path) -> Source:
+    return Source(str(path.expanduser().absolute()), "features" if path.suffix == ".npy" else "file")
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """Mono samples at `sample_rate`, or, with a `feature_dim`, precomputed frames at that rate."""
+
+    sample_rate: int
+    feature_dim: int | None = None
+
+    def require(self, feature_dim: int | None, name: str) -> None:
+        if feature_dim != self.feature_dim:
+            given, wanted = (
+                f"{dim}-wide features" if dim else "audio" for dim in (feature_dim, self.feature_dim)
+            )
+            raise HarkenError(f"{name} holds {given}, but the model takes {wanted}. Give it {wanted}.")
+
+    def convert(self, clip: np.ndarray, rate: int, speed: float = 1.0, *, name: str) -> np.ndarray:
+        """`clip` and `rate` are as `read_clip` gives them."""
+        if not rate and clip.ndim != 2:
+            raise HarkenError(f"{name} has the shape {clip.shape}. Features must be (frames, dimensions).")
+        self.require(None if rate else clip.shape[1], name)
+        return resample(clip, rate, self.sample_rate, speed) if rate else clip
+
+    def silence(self, length: int) -> np.ndarray:
+        return np.zeros((length, self.feature_dim) if self.feature_dim else length, np.float32)
+
+    def lengths(self, corpus: Corpus, speed: float = 1.0) -> np.ndarray:
+        """The length that `convert` will give each row."""
+        if self.feature_dim:
+            return corpus.num_samples
+        return resampled_length(corpus.num_samples, corpus.sample_rates, self.sample_rate, speed)
+
+
+class Clips:
+    """Reads the rows of a corpus, and keeps them decoded if they all fit in `cache_bytes`.
+
+    Keeping a part would gain little, since training returns to a row only after all the others.
+    """
+
+    def __init__(self, corpus: Corpus, input_format: InputFormat, cache_bytes: float = 0) -> None:
+        self.corpus, self.input_format = corpus, input_format
+        self._keeps = 4 * int(corpus.num_samples.sum()) * (corpus.feature_dim or 1) <= cache_bytes
+        self._kept: dict[int, tuple[np.ndarray, int]] = {}
+
+    def read(self, row: int, speed: float = 1.0) -> np.ndarray:
+        source = self.corpus[row].source
+        clip, rate = self._kept.get(row) or read_clip(source)
+        if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
+            raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
+        if self._keeps:
+            self._kept[row] = clip, rate
+        return self.input_format.convert(clip, rate, speed, name=source.path)

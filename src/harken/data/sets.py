@@ -1,0 +1,113 @@
+"""Checked training, dev and test sets."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from harken.data.audit import Audit, audit, overlap
+from harken.data.corpus import Corpus
+from harken.data.formats import ReadOptions
+from harken.data.screening import LeftOut, describe_losses, describe_seconds
+from harken.data.spec import DataSpec, SetPaths
+from harken.data.splitting import hold_out
+from harken.errors import HarkenError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sets:
+    train: dict[str, Corpus]
+    dev: dict[str, Corpus]
+    test: dict[str, Corpus]
+    left_out: dict[str, list[LeftOut]]
+    """The unusable rows of "train" and of "dev"."""
+
+    @property
+    def splits(self) -> dict[str, dict[str, Corpus]]:
+        return {"train": self.train, "dev": self.dev, "test": self.test}
+
+    @property
+    def fingerprints(self) -> dict[str, list[str]]:
+        return {split: [part.fingerprint for part in parts.values()] for split, parts in self.splits.items()}
+
+
+def join(parts: Mapping[str, Corpus]) -> Corpus:
+    return Corpus.concat(list(parts.values()))
+
+
+def read_sets(spec: DataSpec, paths: SetPaths) -> Sets:
+    train, lost_train = _read_usable(paths["train"], spec.read_options)
+    dev, lost_dev = _read_usable(paths["dev"], spec.read_options)
+    test = {name: read_test_set(path, spec.read_options) for name, path in paths["test"].items()}
+    Corpus.concat([*train.values(), *dev.values(), *test.values()])  # Refuses audio mixed with features.
+    for split, parts in (("dev", dev), ("test", test)):
+        if parts:
+            _report_overlap(
+                join(train), join(parts), split, refuse=split == "test" and not spec.allow_overlap
+            )
+    if not dev:
+        for name, corpus in train.items():
+            held, method = hold_out(corpus, spec.dev_share, spec.split_seed)
+            train[name], dev[name] = corpus.select(~held), corpus.select(held)
+            log.info(f"No dev set was given, so one is split off {name} {method}.")
+    sets = Sets(train, dev, test, {"train": lost_train, "dev": lost_dev})
+    for split, parts in sets.splits.items():
+        for name, corpus in parts.items():
+            log.info(
+                f"{split:<6}{name}: {len(corpus):,} utterances, {describe_seconds(corpus.seconds.sum())}"
+            )
+    return sets
+
+
+def read_test_set(path: Path, options: ReadOptions) -> Corpus:
+    """All the rows or an error: a score on a part of a test set cannot be compared with any other."""
+    checked = _audit(path, options)
+    if checked.problems:
+        raise HarkenError(
+            f"{path} has rows that cannot be scored:\n{describe_losses(_losses(checked))}\n"
+            "Test rows are never dropped. Mend these, or remove them yourself; `harken check` lists them all."
+        )
+    return checked.corpus
+
+
+def _read_usable(paths: Mapping[str, Path], options: ReadOptions) -> tuple[dict[str, Corpus], list[LeftOut]]:
+    audits = {name: _audit(path, options) for name, path in paths.items()}
+    for name, checked in audits.items():
+        if not len(checked.corpus):
+            raise HarkenError(f"No row of {paths[name]} can be used:\n{describe_losses(_losses(checked))}")
+    losses = [loss for checked in audits.values() for loss in _losses(checked)]
+    return {name: checked.corpus for name, checked in audits.items()}, losses
+
+
+def _audit(path: Path, options: ReadOptions) -> Audit:
+    checked = audit(path, options)
+    for warning in checked.warnings:
+        log.warning(f"{path.name}: {warning}")
+    if not len(checked.corpus) and not checked.problems:
+        raise HarkenError(f"{path} has no rows. Give a corpus with at least one utterance.")
+    return checked
+
+
+def _losses(checked: Audit) -> list[LeftOut]:
+    return [LeftOut(problem) for problem in checked.problems]
+
+
+def _report_overlap(train: Corpus, other: Corpus, split: str, *, refuse: bool) -> None:
+    shared = overlap(train, other)
+    if shared.audio:
+        first, second = shared.audio[0]
+        fact = (
+            f"The audio of {len(shared.audio)} {split} utterances is also in the training data, so the {split} "
+            f"score would be too good. The first is {second.file}:{second.line}, which equals "
+            f"{first.file}:{first.line}."
+        )
+        if refuse:
+            raise HarkenError(f"{fact} Remove them from one side, or set data.allow_overlap=true.")
+        log.warning(fact)
+    if shared.speakers:
+        log.warning(
+            f"{len(shared.speakers)} of the {split} speakers, such as '{shared.speakers[0]}', are also in the "
+            "training data. Expect a worse score on new voices."
+        )

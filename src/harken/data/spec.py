@@ -1,0 +1,90 @@
+"""The `data` settings, and the paths that they stand for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from harken.data import corpora, formats
+from harken.text.normalizers import Normalizer
+
+
+def _name_paths(value: Any) -> Any:
+    """A path or a list of paths becomes a mapping, named by as much of each path as tells them apart."""
+    if value is None or isinstance(value, Mapping):
+        return value or {}
+    paths = [Path(str(item)) for item in (value if isinstance(value, list | tuple) else [value])]
+    parts = [(*path.absolute().parent.parts, path.absolute().name.removesuffix(".gz")) for path in paths]
+    for depth in range(1, max(map(len, parts), default=0) + 1):
+        names = ["-".join((*part[-depth:-1], Path(part[-1]).stem)) for part in parts]
+        if len(set(names)) == len(names):
+            return dict(zip(names, paths, strict=True))
+    if paths:
+        raise ValueError(
+            "two of the paths have the same name. List each once, or name them: {a: PATH, b: PATH}."
+        )
+    return {}
+
+
+NamedPaths = Annotated[dict[str, Path], BeforeValidator(_name_paths)]
+SetPaths = dict[str, dict[str, Path]]
+"""The named paths of "train", "dev" and "test"."""
+
+
+class DataSpec(formats.ReadOptions):
+    corpus: str | None = None
+    """A corpus known by name. It plays no part once `train` is set."""
+    root: Path | None = None
+    train: NamedPaths = Field(default_factory=dict)
+    dev: NamedPaths = Field(default_factory=dict)
+    test: NamedPaths = Field(default_factory=dict)
+    weights: tuple[PositiveFloat, ...] | None = None
+    """Each training corpus's share of the audio."""
+    dev_share: float = Field(0.08, gt=0, lt=1)
+    split_seed: NonNegativeInt = 0
+    """Apart from the run's seed, so that runs with different seeds are scored on the same dev set."""
+    normalizer: Normalizer = Normalizer(name="none")
+    min_seconds: NonNegativeFloat = 0.0
+    max_seconds: PositiveFloat | None = None
+    max_lost_share: float = Field(0.1, ge=0, le=1)
+    allow_overlap: bool = False
+    num_workers: NonNegativeInt | Literal["auto"] = "auto"
+    cache_mb: NonNegativeFloat = 2048
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if not (self.train or self.corpus):
+            raise ValueError("there is nothing to train on. Set data.train=PATH, or data=NAME.")
+        if self.train and self.root:
+            raise ValueError("root is the folder of a named corpus, and has no effect beside train. Set one.")
+        if self.weights and len(self.weights) != max(1, len(self.train)):
+            raise ValueError(
+                f"weights has {len(self.weights)} entries. Give one for each path in data.train."
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.train) or str(self.corpus)
+
+    def locate(self) -> SetPaths:
+        """Where each set is, after any download. A folder that holds splits supplies those not set by hand."""
+        if self.train:
+            found = {name: _splits_of(path) for name, path in self.train.items()}
+        else:
+            found = {self.name: corpora.locate(self.name, self.root)}
+        paths = {
+            split: {name: splits[split] for name, splits in found.items() if split in splits}
+            for split in ("train", "dev", "test")
+        }
+        return paths | {"dev": self.dev or paths["dev"], "test": self.test or paths["test"]}
+
+    @property
+    def read_options(self) -> formats.ReadOptions:
+        return formats.ReadOptions(**{key: getattr(self, key) for key in formats.ReadOptions.model_fields})
+
+
+def _splits_of(path: Path) -> dict[str, Path]:
+    splits = formats.splits(path.expanduser())
+    return splits if "train" in splits else {"train": path}

@@ -1,0 +1,42 @@
+"""The contract that every encoder keeps. `harken.testing.check_encoder` tests it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from harken.registry import Registry
+from harken.sequences import Padded
+from harken.spec import Spec
+
+
+class Encoder(nn.Module, ABC):
+    """Turns speech into frames, front end included. A row's output never depends on its batch mates."""
+
+    output_dim: int
+    sample_rate: int
+    """Input steps a second."""
+    frame_seconds: float
+    """The time from one output frame to the next."""
+    max_samples: int | None = None
+    """The longest input, if there is a limit."""
+    feature_dim: int | None = None
+    """The width of the input, when it is precomputed features and not samples."""
+
+    @abstractmethod
+    def output_lengths(self, num_samples: Tensor) -> Tensor:
+        """The lengths that `forward` gives for inputs of these lengths."""
+
+    @abstractmethod
+    def forward(self, inputs: Padded, seeds: Sequence[int] | None = None) -> Padded:
+        """(rows, frames, output_dim). In training, `seeds` fix each row's augmentation."""
+
+
+class EncoderSpec(Spec, ABC):
+    kind: str
+
+    @abstractmethod
+    def build(self) -> Encoder: ...
+
+
+ENCODERS: Registry[EncoderSpec] = Registry("encoder")

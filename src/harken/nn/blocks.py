@@ -1,0 +1,99 @@
+"""The blocks that native encoders stack. Each runs on padded and on packed frames."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from harken.sequences import Frames, Packed
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, hidden_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.input = nn.Linear(dim, hidden_dim)
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(hidden_dim, dim)
+
+    def forward(self, frames: Frames) -> Tensor:
+        return self.output(self.dropout(functional.silu(self.input(frames.data))))
+
+
+class Convolution(nn.Module):
+    """The Conformer's convolution module, with LayerNorm so that no statistic spans a batch."""
+
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__()
+        self.input = nn.Linear(dim, 2 * dim)
+        # Two-dimensional, because only that has a channels-last kernel, which needs no transposed copy.
+        self.depthwise = nn.Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
+        self.norm = nn.LayerNorm(dim)
+        self.output = nn.Linear(dim, dim)
+
+    def forward(self, frames: Frames) -> Tensor:
+        gated = frames.with_data(functional.glu(self.input(frames.data))).grid()
+        mixed = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        return self.output(functional.silu(self.norm(frames.from_grid(mixed).data)))
+
+
+class BidirectionalLstm(nn.Module):
+    """One layer. The backward direction starts at each row's own last frame."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(dim, dim // 2, batch_first=True, bidirectional=True)
+
+    def forward(self, frames: Frames) -> Tensor:
+        grid = frames.grid()
+        if isinstance(frames, Packed):
+            # torch cannot pack an empty row, so it gets one step that is dropped afterwards.
+            lengths = frames.lengths.clamp(min=1)
+            packed = pack_padded_sequence(grid, lengths, batch_first=True, enforce_sorted=False)
+            return frames.from_grid(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0]).data
+        return self._on_grid(grid, frames.mask)
+
+    def _on_grid(self, grid: Tensor, mask: Tensor) -> Tensor:
+        """Run both directions forwards, one over reversed rows, so that padding always comes last."""
+        steps = torch.arange(grid.shape[1], device=grid.device)
+        reverse = torch.where(mask, mask.sum(1, keepdim=True) - 1 - steps, steps)[..., None]
+        ahead, back = self.lstm.all_weights
+        backwards = self._one_way(grid.take_along_dim(reverse, 1), back).take_along_dim(reverse, 1)
+        return torch.cat([self._one_way(grid, ahead), backwards], -1)
+
+    def _one_way(self, grid: Tensor, weights: list[nn.Parameter]) -> Tensor:
+        start = grid.new_zeros(1, grid.shape[0], self.lstm.hidden_size)
+        return torch.lstm(
+            grid,
+            (start, start),
+            list(weights),
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=self.training,
+            bidirectional=False,
+            batch_first=True,
+        )[0]
+
+
+class Residual(nn.Module):
+    """Adds `scale * layer(norm(frames))` to the frames."""
+
+    def __init__(self, layer: nn.Module, dim: int, dropout: float, scale: float = 1.0) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.layer = layer
+        self.dropout = nn.Dropout(dropout)
+        self.scale = scale
+
+    def forward(self, frames: Frames) -> Frames:
+        change = self.dropout(self.layer(frames.with_data(self.norm(frames.data))))
+        return frames.with_data(frames.data.add(change, alpha=self.scale))
+
+
+class Norm(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, frames: Frames) -> Frames:
+        return frames.with_data(self.norm(frames.data))

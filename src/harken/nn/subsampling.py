@@ -1,0 +1,74 @@
+"""Strided convolutions that shorten the time axis."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from harken.sequences import Packed, Padded
+from harken.spec import Spec
+
+
+class SubsamplingSpec(Spec):
+    kind: Literal["plain", "depthwise"] = "depthwise"
+    """`depthwise` makes every convolution after the first separable, which is several times cheaper."""
+    factor: Literal[1, 2, 4, 8] = 4
+    channels: PositiveInt = 32
+
+    def build(self, input_dim: int, output_dim: int, *, spectral: bool) -> "Subsampler":
+        return Subsampler(self, input_dim, output_dim, spectral=spectral)
+
+
+class Subsampler(nn.Module):
+    """Turns every `factor` frames into one.
+
+    Output frame t reads input frames `factor * t` to `factor * t + 2 * factor - 2`, so the last one also
+    covers the remainder. The input is extended with zeros once and no convolution pads in time. Hence no
+    activation needs a mask, and rows can be convolved end to end.
+
+    A spectrum is convolved as an image. Other features have no neighbouring dimensions, and become channels.
+    """
+
+    def __init__(self, spec: SubsamplingSpec, input_dim: int, output_dim: int, *, spectral: bool) -> None:
+        super().__init__()
+        self.factor, self.spectral = spec.factor, spectral
+        channels, bands = (1, input_dim) if spectral else (input_dim, 1)
+        width = spec.channels if spectral else output_dim
+        kernel, padding = ((3, 3), (0, 1)) if spectral else ((3, 1), (0, 0))
+        self.convolutions = nn.Sequential()
+        for stage in range(spec.factor.bit_length() - 1):
+            separable = spec.kind == "depthwise" and stage > 0
+            groups = width if separable else 1
+            self.convolutions.append(nn.Conv2d(channels, width, kernel, 2, padding, groups=groups))
+            if separable:
+                self.convolutions.append(nn.Conv2d(width, width, 1))
+            self.convolutions.append(nn.ReLU(inplace=True))
+            channels, bands = width, (bands + 1) // 2
+        self.projection = nn.Linear(channels * bands, output_dim)
+
+    def output_lengths(self, num_frames: Tensor) -> Tensor:
+        return num_frames // self.factor
+
+    def forward(self, features: Padded) -> Packed:
+        lengths = self.output_lengths(features.lengths)
+        extended = self._extend(features)
+        # Each row keeps one output's worth of frames beyond its own, which parts it from the next.
+        strip = Padded(extended, (lengths + 1) * self.factor).pack().data
+        frames = self._convolve(functional.pad(strip, (0, 0, 0, self.factor))[None])[0]
+        rows_before = torch.repeat_interleave(lengths)
+        kept = (torch.arange(len(rows_before)) + rows_before).to(frames.device, non_blocking=True)
+        return Packed(self.projection(frames.index_select(0, kept)), lengths)
+
+    def forward_padded(self, features: Padded) -> Padded:
+        frames = self.projection(self._convolve(self._extend(features)))
+        return Padded(frames, self.output_lengths(features.lengths))
+
+    def _extend(self, features: Padded) -> Tensor:
+        return functional.pad(features.grid(), (0, 0, 0, 2 * self.factor))
+
+    def _convolve(self, grid: Tensor) -> Tensor:
+        """(rows, time, dim) to (rows, less time, channels * bands), channels-last throughout for speed."""
+        image = grid[..., None] if self.spectral else grid[:, :, None]
+        return self.convolutions(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(2)

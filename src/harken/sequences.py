@@ -1,0 +1,165 @@
+"""A batch of sequences and their lengths, as one object.
+
+`Padded` holds rows side by side, `Packed` holds them end to end. Both offer `data`, `with_data`, `grid`,
+`from_grid`, `mask` and `positions`, so a layer written against those runs on either.
+"""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+class _Layout:
+    """Index tensors that follow from the lengths. They are made once, and shared by every layer."""
+
+    def __init__(self, lengths: Tensor, width: int, device: torch.device) -> None:
+        self.lengths, self.width, self.device = lengths, width, device
+
+    @cached_property
+    def _host_mask(self) -> Tensor:
+        return torch.arange(self.width) < self.lengths[:, None]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return self._host_mask.to(self.device, non_blocking=True)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Where each valid step lies in the flattened grid. Found on the host, so no device is waited for."""
+        return self._host_mask.flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
+
+
+class _Sequences:
+    data: Tensor
+    _layout: _Layout
+    _batch_dims: int
+
+    @property
+    def lengths(self) -> Tensor:
+        """(rows,) integers, on the host."""
+        return self._layout.lengths
+
+    @property
+    def mask(self) -> Tensor:
+        """(rows, time), true where a step is valid, on the data's device."""
+        return self._layout.mask
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def with_data(self, data: Tensor) -> Self:
+        """The same lengths with new values, as after a layer that leaves the time axis alone."""
+        expected, actual = self.data.shape[: self._batch_dims], data.shape[: self._batch_dims]
+        if actual != expected:
+            raise ValueError(
+                f"data must start with the shape {tuple(expected)}, but has {tuple(data.shape)}. "
+                "A layer that changes the time axis must state the new lengths."
+            )
+        result = copy.copy(self)
+        result.data = data
+        return result
+
+
+class Padded(_Sequences):
+    """`data` is (rows, time, ...). What lies past a row's length is undefined, and may be NaN."""
+
+    _batch_dims = 2
+
+    def __init__(self, data: Tensor, lengths: Tensor) -> None:
+        if not torch.compiler.is_exporting():  # An exported graph cannot branch on values.
+            _check_lengths(lengths)
+            if data.ndim < 2 or len(data) != len(lengths):
+                raise ValueError(
+                    f"data must be ({len(lengths)} rows, time, ...), but is {tuple(data.shape)}."
+                )
+            if len(lengths) and lengths.max() > data.shape[1]:
+                raise ValueError(f"lengths must be at most {data.shape[1]}, but one is {int(lengths.max())}.")
+        self.data = data
+        self._layout = _Layout(lengths, data.shape[1], data.device)
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Tensor]) -> Self:
+        return cls(pad_sequence(list(rows), batch_first=True), torch.tensor([len(row) for row in rows]))
+
+    @property
+    def positions(self) -> Tensor:
+        """(time,) the index of each step within its row."""
+        return torch.arange(self.data.shape[1], device=self.data.device)
+
+    def rows(self) -> list[Tensor]:
+        return [row[:length] for row, length in zip(self.data, self.lengths.tolist(), strict=True)]
+
+    def grid(self) -> Tensor:
+        """(rows, time, ...) with zeros in the padding."""
+        return torch.where(self.mask[(..., *[None] * (self.data.ndim - 2))], self.data, 0)
+
+    def from_grid(self, grid: Tensor) -> Self:
+        return self.with_data(grid)
+
+    def select(self, indices: Sequence[int] | Tensor) -> "Padded":
+        """Reorder, repeat or drop rows. Data and lengths move together."""
+        chosen = torch.as_tensor(indices, dtype=torch.int64).cpu()
+        return Padded(self.data[chosen.to(self.data.device)], self.lengths[chosen])
+
+    def pack(self) -> "Packed":
+        return Packed(self.data.flatten(0, 1).index_select(0, self._layout.slots), self.lengths)
+
+    def to(self, device: torch.device | str) -> "Padded":
+        to_host = torch.device(device).type == "cpu"  # A copy to the host must finish before it is read.
+        return Padded(self.data.to(device, non_blocking=not to_host), self.lengths)
+
+    def pin_memory(self) -> "Padded":
+        return Padded(self.data.pin_memory(), self.lengths)
+
+
+class Packed(_Sequences):
+    """`data` is (sum of lengths, ...): the rows end to end, with no padding."""
+
+    _batch_dims = 1
+
+    def __init__(self, data: Tensor, lengths: Tensor) -> None:
+        _check_lengths(lengths)
+        if len(data) != lengths.sum():
+            raise ValueError(f"lengths must add up to {len(data)}, but add up to {int(lengths.sum())}.")
+        self.data = data
+        self._layout = _Layout(lengths, max(lengths.tolist(), default=0), data.device)
+
+    @property
+    def positions(self) -> Tensor:
+        """(sum of lengths,) the index of each step within its row."""
+        return self._layout.slots % self._layout.width
+
+    def rows(self) -> list[Tensor]:
+        return list(self.data.split(self.lengths.tolist()))
+
+    def grid(self) -> Tensor:
+        """(rows, longest, ...) with zeros in the padding."""
+        rows, width, rest = len(self), self._layout.width, self.data.shape[1:]
+        zeros = self.data.new_zeros(rows * width, *rest)
+        return zeros.index_copy_(0, self._layout.slots, self.data).view(rows, width, *rest)
+
+    def from_grid(self, grid: Tensor) -> Self:
+        """The valid steps of a tensor laid out like `grid()`."""
+        return self.with_data(grid.flatten(0, 1).index_select(0, self._layout.slots))
+
+    def pad(self) -> Padded:
+        return Padded(self.grid(), self.lengths)
+
+
+Frames = TypeVar("Frames", Padded, Packed)
+"""Either layout. A layer returns the one that it was given."""
+
+
+def _check_lengths(lengths: Tensor) -> None:
+    if lengths.dtype != torch.int64 or lengths.ndim != 1 or lengths.device.type != "cpu":
+        raise ValueError(
+            "lengths must be a one-dimensional int64 tensor on the host, "
+            f"but is {lengths.dtype} of shape {tuple(lengths.shape)} on {lengths.device}."
+        )
+    if len(lengths) and lengths.min() < 0:
+        raise ValueError(f"lengths must not be negative, but one is {int(lengths.min())}.")

@@ -1,0 +1,42 @@
+"""The one datamodule. Its loader walks the plan, from the step that the module has reached."""
+
+import os
+import signal
+from typing import cast
+
+from lightning import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
+
+from harken.data.loading import Share, StepLoader
+from harken.training.module import SpeechModule
+
+
+class SpeechData(LightningDataModule):
+    def __init__(self, loader: StepLoader, num_workers: int) -> None:
+        super().__init__()
+        self.loader, self.num_workers = loader, num_workers
+
+    def train_dataloader(self) -> DataLoader[Share]:
+        trainer = cast(Trainer, self.trainer)
+        module = cast(SpeechModule, trainer.lightning_module)
+        return DataLoader(
+            self.loader.for_rank(trainer.global_rank, trainer.world_size),
+            sampler=range(module.steps_done, module.max_steps),
+            batch_size=None,
+            num_workers=self.num_workers,
+            pin_memory=module.device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_trainer,
+        )
+
+
+def default_workers(on_gpu: bool, num_devices: int) -> int:
+    """On a CPU a worker would take a core from the model."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(8, max(1, cores // num_devices - 1)) if on_gpu else 0
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step in hand must finish."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

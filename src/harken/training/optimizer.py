@@ -1,0 +1,119 @@
+"""AdamW, and Muon for the hidden matrices with AdamW for the rest."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from harken.models import Model
+from harken.spec import Spec
+
+_Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSpec(Spec):
+    kind: Literal["adamw", "muon"]
+    lr: PositiveFloat
+    """The peak learning rate. Muon's steps are scaled to AdamW's size, so one rate serves both."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Biases and norms have none."""
+    betas: tuple[_Decay, _Decay] = (0.9, 0.98)
+    momentum: _Decay = 0.95
+    """Muon's."""
+    clip_norm: PositiveFloat | None = 5.0
+
+    def build(self, model: Model) -> "Muon":
+        per_token = {id(weight) for layer in model.vocabulary_layers() for weight in layer.parameters()}
+        # Anything else with two axes, such as a bias for each head, is no linear map.
+        linear = {
+            id(weight)
+            for layer in model.modules()
+            if isinstance(layer, nn.Linear | nn.RNNBase)
+            for weight in layer.parameters()
+        }
+        groups = defaultdict(list)
+        for weight in model.parameters():
+            if weight.requires_grad:
+                hidden = weight.ndim == 2 and id(weight) in linear and id(weight) not in per_token
+                groups[self.kind == "muon" and hidden, self.weight_decay * (weight.ndim > 1)].append(weight)
+        return Muon(
+            [
+                {"params": params, "muon": muon, "weight_decay": decay}
+                for (muon, decay), params in groups.items()
+            ],
+            {"lr": self.lr, "betas": self.betas, "momentum": self.momentum},
+        )
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon for the groups marked `muon`, and AdamW for the others.
+
+    `torch.optim.Muon` takes matrices alone, one at a time, and always works in bf16, which most CPUs emulate.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        result = closure() if closure else None
+        for group in self.param_groups:
+            if params := [weight for weight in group["params"] if weight.grad is not None]:
+                (self._muon if group["muon"] else self._adamw)(params, group)
+        return result
+
+    def _muon(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        grads, velocities = _grads(params), self._state(params, "velocity", torch.zeros_like)
+        torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
+        directions = torch._foreach_lerp(grads, velocities, group["momentum"])  # Nesterov's look-ahead.
+        by_shape = defaultdict(list)
+        for weight, direction in zip(params, directions, strict=True):
+            by_shape[weight.shape].append((weight, direction))
+        torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+        for shape, pairs in by_shape.items():
+            weights, alike = zip(*pairs, strict=True)
+            updates = orthogonalize(torch.stack(alike)).unbind()
+            # This gives the update a root mean square of 0.2, as AdamW's typically has.
+            torch._foreach_add_(list(weights), updates, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+
+    def _adamw(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        adamw(
+            params,
+            _grads(params),
+            self._state(params, "exp_avg", torch.zeros_like),
+            self._state(params, "exp_avg_sq", torch.zeros_like),
+            [],
+            # torch restores the key "step" to the host, and any other to the weight's device, as fusing needs.
+            self._state(params, "steps", lambda weight: weight.new_zeros(())),
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _state(self, params: list[Tensor], key: str, start: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        for weight in params:
+            if key not in self.state[weight]:
+                self.state[weight][key] = start(weight)
+        return [self.state[weight][key] for weight in params]
+
+
+def _grads(params: list[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in params if weight.grad is not None]
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of (count, rows, columns) towards 1, by five Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    fast_bf16 = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    x = matrices.mT if tall else matrices
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(torch.bfloat16 if fast_bf16 else x.dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).to(matrices.dtype)

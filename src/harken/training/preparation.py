@@ -1,0 +1,141 @@
+"""From checked sets to a model and a loader: the tokenizer, the screening and the plan."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import numpy as np
+import torch
+
+from harken.data.clips import Clips, InputFormat
+from harken.data.corpus import Corpus
+from harken.data.loading import StepLoader
+from harken.data.plan import Plan
+from harken.data.screening import LeftOut, Screening, describe_losses, require_enough, screen
+from harken.data.sets import Sets, join
+from harken.errors import HarkenError
+from harken.files import replacing
+from harken.inference.model_folder import SavedModel
+from harken.text.normalizers import Normalizer
+from harken.text.tokenizers import Tokenizer, load_tokenizer
+from harken.training.experiment import Experiment
+from harken.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """A class and not a closure, so that spawned workers can be sent one."""
+
+    normalizer: Normalizer
+    tokenizer: Tokenizer
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer.encode(self.normalizer(text))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    saved: SavedModel
+    loader: StepLoader
+    num_tokens: np.ndarray
+    dev: dict[str, Clips]
+    test: dict[str, Clips]
+
+
+def build_model(experiment: Experiment, tokenizer: Tokenizer) -> SavedModel:
+    torch.manual_seed(experiment.seed)
+    return SavedModel(experiment.architecture, tokenizer, experiment.architecture.build(tokenizer))
+
+
+def fit_to_corpus(experiment: Experiment, corpus: Corpus) -> tuple[SavedModel, Screening]:
+    """Train a tokenizer, build the model, and find the rows that it cannot learn from."""
+    data, speeds = experiment.data, experiment.augment.speeds
+    saved = build_model(experiment, experiment.tokenizer.train(map(data.normalizer, corpus.texts())))
+    wanted = _input_format(saved)
+    wanted.require(corpus.feature_dim, corpus[0].file)
+    extremes = wanted.lengths(corpus, max(speeds)), wanted.lengths(corpus, min(speeds))
+    encode = TextEncoder(data.normalizer, saved.tokenizer)
+    return saved, screen(
+        corpus, extremes, encode, saved.model.reject_reason, (data.min_seconds, data.max_seconds)
+    )
+
+
+def prepare(
+    experiment: Experiment, sets: Sets, folder: RunFolder, cache_bytes: float, *, writes: bool
+) -> Prepared:
+    corpus = join(sets.train)
+    saved, screening = _fit_once(experiment, corpus, folder.prepared)
+    usable = np.ones(len(corpus), bool)
+    usable[list(screening.rejected)] = False
+    left_out = sets.left_out | {"train": [*sets.left_out["train"], *screening.left_out(corpus).values()]}
+    if writes:
+        folder.list_left_out([*left_out["train"], *left_out["dev"]])
+    for split, kept in (("train", corpus.seconds[usable]), ("dev", join(sets.dev).seconds)):
+        _report_losses(split, left_out[split], kept, experiment.data.max_lost_share, folder.left_out)
+
+    owners = np.repeat(np.arange(len(sets.train)), [len(part) for part in sets.train.values()])
+    seconds = [corpus.seconds[usable & (owners == index)] for index in range(len(sets.train))]
+    for name, part in zip(sets.train, seconds, strict=True):
+        if not len(part):
+            raise HarkenError(
+                f"The model can use no row of {name}; see {folder.left_out}. Take it out of data.train."
+            )
+    wanted, augment = _input_format(saved), experiment.augment
+    if wanted.feature_dim and (augment.noise or augment.reverb):
+        raise HarkenError(
+            "augment.noise and augment.reverb need audio, but the corpus holds features. Unset them."
+        )
+    loader = StepLoader(
+        Plan(seconds, experiment.batch.seconds, experiment.seed, augment.speeds, experiment.data.weights),
+        Clips(corpus.select(usable), wanted, cache_bytes),
+        TextEncoder(experiment.data.normalizer, saved.tokenizer),
+        augment.build(wanted.sample_rate),
+        experiment.batch.device_seconds,
+    )
+    dev = {name: Clips(part, wanted, cache_bytes / 4 / len(sets.dev)) for name, part in sets.dev.items()}
+    test = {name: Clips(part, wanted) for name, part in sets.test.items()}
+    return Prepared(saved, loader, screening.num_tokens[usable], dev, test)
+
+
+def _input_format(saved: SavedModel) -> InputFormat:
+    return InputFormat(saved.model.encoder.sample_rate, saved.model.encoder.feature_dim)
+
+
+def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[SavedModel, Screening]:
+    """The first process to arrive does the work. Other ranks, and a resumed run, read its result."""
+    decisive = {"tokenizer": True, "encoder": True, "model": True, "augment": {"speeds"}}
+    settings = experiment.model_dump_json(
+        include=decisive | {"data": {"normalizer", "min_seconds", "max_seconds"}}
+    )
+    store.mkdir(parents=True, exist_ok=True)
+    folder = store / hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
+    with filelock.FileLock(store / ".lock"):
+        if not folder.exists():
+            saved, screening = fit_to_corpus(experiment, corpus)
+            with replacing(folder) as draft:
+                saved.tokenizer.save(draft)
+                np.save(draft / "num_tokens.npy", screening.num_tokens)
+                (draft / "rejected.json").write_text(json.dumps(screening.rejected))
+            return saved, screening
+    rejected = {
+        int(row): tuple(why) for row, why in json.loads((folder / "rejected.json").read_text()).items()
+    }
+    return build_model(experiment, load_tokenizer(folder)), Screening(
+        rejected, np.load(folder / "num_tokens.npy")
+    )
+
+
+def _report_losses(
+    split: str, left_out: list[LeftOut], kept_seconds: np.ndarray, max_share: float, file: Path
+) -> None:
+    if left_out:
+        require_enough(split, left_out, kept_seconds, max_share, f"{file} lists them all.")
+        log.warning(
+            f"{len(left_out)} of {len(left_out) + len(kept_seconds)} {split} rows have errors and are left out; "
+            f"{file} lists them all.\n{describe_losses(left_out)}"
+        )

@@ -1,0 +1,111 @@
+"""Tells how a run is going: a bar on a terminal, lines in the log, `metrics.csv` and TensorBoard."""
+
+import csv
+import logging
+import statistics
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, cast
+
+from lightning import LightningModule, Trainer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from harken.console import console
+from harken.files import replacing
+from harken.training.callback import StepCallback
+from harken.training.module import SpeechModule, StepReport
+from harken.training.validation import Validation
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = "step", "loss", "lr", "grad_norm", "audio_s_per_s", "dev_wer", "dev_cer", "dev_mixed_error_rate"
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Reporter(StepCallback):
+    def __init__(self, metrics_file: Path, validation: Validation) -> None:
+        self._file, self._validation = metrics_file, validation
+        self._bar = Progress(
+            BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=console
+        )
+        self._recent: list[StepReport] = []
+        self._dev = "dev WER -"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(SpeechModule, pl_module)
+        self._first_step = module.steps_done
+        self._started = self._logged_at = self._printed_at = time.monotonic()
+        self._task = self._bar.add_task("", total=module.max_steps, completed=module.steps_done)
+        if trainer.is_global_zero:
+            self._rewind_metrics(module.steps_done)
+            if console.is_terminal:
+                self._bar.start()
+
+    def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        now, step, evaluation = time.monotonic(), module.steps_done, self._validation.latest
+        self._recent.append(module.report)
+        metrics = self._summarize(now - self._logged_at)
+        if evaluation:
+            total = evaluation.total
+            metrics |= {
+                "dev_wer": total.wer,
+                "dev_cer": total.cer,
+                "dev_mixed_error_rate": total.mixed_error_rate,
+            }
+            name = "WER" if total.mixed_error_rate == total.wer else "mixed error rate"
+            self._dev = f"dev {name} {total.mixed_error_rate:.1f}"
+        left = timedelta(
+            seconds=round((now - self._started) / (step - self._first_step) * (module.max_steps - step))
+        )
+        status = (
+            f"{left} left, loss {metrics['loss']:.3f}, {self._dev}, {metrics['audio_s_per_s']:.0f} audio s/s"
+        )
+        self._bar.update(self._task, completed=step, description=status)
+        if evaluation or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            level = logging.DEBUG if console.is_terminal and not evaluation else logging.INFO
+            log.log(level, f"Step {step:,} of {module.max_steps:,}: {status}")
+            self._printed_at = now
+        if evaluation or step % module.experiment.trainer.log_every_steps == 0:
+            self._write(trainer, step, metrics)
+            self._recent, self._logged_at = [], now
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_bar()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop_bar()
+
+    def _stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _summarize(self, seconds: float) -> dict[str, float]:
+        """Means over the steps since the last row of metrics."""
+        taken = [report for report in self._recent if not report.skipped] or self._recent
+        return {
+            "loss": statistics.fmean(report.loss for report in taken),
+            "lr": self._recent[-1].lr,
+            "grad_norm": statistics.fmean(report.grad_norm for report in taken),
+            "audio_s_per_s": sum(report.audio_seconds for report in self._recent) / seconds,
+        }
+
+    def _write(self, trainer: Trainer, step: int, metrics: dict[str, float]) -> None:
+        with self._file.open("a", newline="") as stream:
+            row: dict[str, Any] = {"step": step} | {name: f"{value:.7g}" for name, value in metrics.items()}
+            csv.DictWriter(stream, _COLUMNS).writerow(row)
+        if (evaluation := self._validation.latest) and len(evaluation.by_set) > 1:
+            metrics |= {f"dev_wer/{name}": part.wer for name, part in evaluation.by_set.items()}
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step)
+
+    def _rewind_metrics(self, step: int) -> None:
+        """Drop the rows of steps after the checkpoint, which are about to be taken again."""
+        lines = self._file.read_text().splitlines(keepends=True) if self._file.exists() else []
+        whole = csv.DictReader(line for line in lines if line.endswith("\n"))
+        with replacing(self._file) as draft, draft.open("w", newline="") as stream:
+            writer = csv.DictWriter(stream, _COLUMNS, extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(row for row in whole if int(row["step"]) <= step)

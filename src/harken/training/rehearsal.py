@@ -1,0 +1,112 @@
+"""Before step 1, tries in seconds what would otherwise fail hours in. It changes nothing in the run."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+
+from harken.batch import Batch
+from harken.data.clips import Clips
+from harken.data.loading import StepLoader
+from harken.data.plan import Draws
+from harken.errors import HarkenError
+from harken.inference.model_folder import SavedModel
+from harken.inference.recognizer import Recognizer
+from harken.scoring import Transcript, score
+from harken.testing import check_encoder
+from harken.training.module import SpeechModule, explaining_memory
+
+log = logging.getLogger(__name__)
+
+_STATE_COPIES = 3  # The optimizer's two moments, and the average.
+
+
+class Rehearsal(Callback):
+    def __init__(
+        self, saved: SavedModel, loader: StepLoader, num_tokens: np.ndarray, scored: list[Clips], folder: Path
+    ) -> None:
+        self._saved, self._loader, self._num_tokens = saved, loader, num_tokens
+        self._scored, self._folder = scored, folder
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module, started = cast(SpeechModule, pl_module), time.monotonic()
+        model = module.model
+        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        with torch.random.fork_rng([module.device] if module.device.type == "cuda" else []):
+            # A GPU's convolutions and LSTMs round to TF32, and differently for each shape.
+            check_encoder(model.encoder, tolerance=1e-3 if module.device.type == "cpu" else 3e-2)
+            self._train_on_worst_batches(trainer, module)
+            self._evaluate_longest(module)
+            if trainer.is_global_zero:
+                self._save_and_reload()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        model.train()
+        log.info(
+            f"Rehearsed the worst batches, decoding, saving and reloading in {time.monotonic() - started:.1f} s."
+        )
+
+    def _train_on_worst_batches(self, trainer: Trainer, module: SpeechModule) -> None:
+        weights = {
+            name: weight for name, weight in module.model.train().named_parameters() if weight.requires_grad
+        }
+        ballast: list[torch.Tensor] = []
+        for batch in self._worst_batches(trainer.world_size):
+            with explaining_memory(batch.ids, module.experiment):
+                ballast = ballast or [
+                    weight.repeat(_STATE_COPIES, *[1] * weight.ndim).detach() for weight in weights.values()
+                ]
+                with trainer.precision_plugin.train_step_context():
+                    loss = module.model(batch.to(module.device))
+                # Unlike `backward`, this leaves no gradient behind and wakes none of DDP's hooks.
+                torch.autograd.grad(loss.sum, list(weights.values()), allow_unused=True)
+            if not loss.sum.isfinite():
+                raise HarkenError(
+                    f"The loss is {float(loss.sum)} before any training, on the batch that starts with "
+                    f"'{batch.ids[0]}'. Check those utterances, or try trainer.precision=32."
+                )
+
+    def _worst_batches(self, num_ranks: int) -> Iterator[Batch]:
+        """The longest clips, the most clips, and the longest texts that a device can be given at once."""
+        plan = self._loader.plan
+        budget = min(self._loader.device_seconds, plan.batch_seconds / num_ranks + float(plan.seconds.max()))
+        slowest, fastest = plan.speeds.min(), plan.speeds.max()
+        tried = set()
+        for key, speed in ((-plan.seconds, slowest), (plan.seconds, fastest), (-self._num_tokens, slowest)):
+            rows = np.argsort(key, kind="stable")
+            padded = np.maximum.accumulate(plan.seconds[rows] / speed) * np.arange(1, len(rows) + 1)
+            rows = rows[: max(1, int(np.searchsorted(padded, budget, side="right")))]
+            if frozenset(rows) not in tried:
+                tried.add(frozenset(rows))
+                draws = Draws(rows, np.full(len(rows), speed), plan.seconds[rows] / speed, seeds=rows)
+                yield from self._loader.load(draws).batches
+
+    def _evaluate_longest(self, module: SpeechModule) -> None:
+        """One batch of the longest dev or test clips, which no limit has screened."""
+        clips = max(self._scored, key=lambda clips: clips.corpus.seconds.max())
+        seconds, budget = clips.corpus.seconds, module.experiment.batch.device_seconds
+        rows = np.argsort(-seconds, kind="stable")[: max(1, int(budget / seconds.max()))].tolist()
+        utterances = list(clips.corpus.select(rows))
+        recognizer = Recognizer(module.model.eval(), self._saved.tokenizer)
+        with explaining_memory([utterance.id for utterance in utterances], module.experiment):
+            results = list(recognizer.stream(map(clips.read, rows), budget))
+        transcripts = [
+            Transcript(row.id, row.text, result.text) for row, result in zip(utterances, results, strict=True)
+        ]
+        score(transcripts, module.experiment.validation.normalizer)
+
+    def _save_and_reload(self) -> None:
+        with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self._folder) as scratch:
+            self._saved.save(Path(scratch, "model"))
+            reloaded = SavedModel.load(Path(scratch, "model")).model.state_dict()
+        for name, value in self._saved.model.state_dict().items():
+            if not torch.equal(value.cpu(), reloaded[name]):
+                raise HarkenError(
+                    f"The weight {name} changes when it is saved and loaded. Check the disk of {self._folder}."
+                )

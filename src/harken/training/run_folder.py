@@ -1,0 +1,159 @@
+"""A run's folder: who may write to it, and whether a command continues what it holds."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from harken.data.screening import LeftOut
+from harken.errors import HarkenError
+from harken.files import replacing
+from harken.training.checkpoints import list_checkpoints
+from harken.training.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+# These may change on resume. The data is compared by content instead, so it may move.
+_FREE_SETTINGS = (
+    *(
+        "recipe",
+        "run_dir",
+        "plugins",
+        "trainer.",
+        "checkpoint.",
+        "batch.device_seconds",
+        "validation.every_steps",
+    ),
+    *(
+        f"data.{key}"
+        for key in ("corpus", "root", "train", "dev.", "test", "remap", "allow_", "max_lost_share")
+    ),
+    *("data.num_workers", "data.cache_mb"),
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.prepared = path / "prepared"
+        self.metrics = path / "metrics.csv"
+        self.results = path / "results.json"
+        self.left_out = path / "left_out.jsonl"
+        self._config = path / "config.yaml"
+        self._identity = path / "run.json"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other runs, and copy the log to `train.log`."""
+        taken = [
+            path
+            for path in (self._config, self.model, self.results, self.checkpoints, self.metrics)
+            if path.exists()
+        ]
+        if taken and not self._identity.exists():
+            raise HarkenError(f"{taken[0]} exists, and Harken did not write it. Choose another run_dir.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise HarkenError(
+                f"Another run is using {self.path}. Wait for it, or choose another run_dir."
+            ) from None
+        handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger = logging.getLogger("harken")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(handler)
+        try:
+            yield
+        except HarkenError as error:
+            log.debug(f"Stopped: {error}")
+            raise
+        finally:
+            logger.removeHandler(handler)
+            handler.close()
+            lock.release()
+
+    def require_same(self, experiment: Experiment, fingerprints: Mapping[str, Any]) -> int | None:
+        """The length of the run that the folder holds, if any. Settings or data other than its own are refused."""
+        if not (list_checkpoints(self.checkpoints) or self.results.exists() or self.model.exists()):
+            return None  # Whatever started here left nothing to lose.
+        saved = self._read(self._identity)
+        # Through today's specs, so that a setting added since then takes its default.
+        before, now = _binding(Experiment.parse(saved["settings"], str(self._identity))), _binding(experiment)
+        differences = [
+            f"  {key}: {before.get(key)} there, {now.get(key)} now"
+            for key in sorted(before | now)
+            if before.get(key) != now.get(key)
+        ]
+        differences += [
+            f"  data.{split}: other utterances, texts or audio"
+            for split, fingerprint in fingerprints.items()
+            if saved["fingerprints"][split] != fingerprint
+        ]
+        if differences:
+            self.refuse(differences)
+        return int(saved["max_steps"])
+
+    def refuse(self, differences: Sequence[str]) -> None:
+        lines = [f"{self.path} holds a different run:", *differences]
+        raise HarkenError("\n".join([*lines, "Choose another run_dir, or restore these to resume that run."]))
+
+    def describe(self, asked: Experiment, final: Experiment, fingerprints: Mapping[str, Any]) -> None:
+        """`asked` is what a resume must repeat; `final` has the run's length and warm-up in steps."""
+        identity = {
+            "settings": asked.model_dump(mode="json"),
+            "fingerprints": fingerprints,
+            "max_steps": final.trainer.max_steps,
+        }
+        _write(self._identity, json.dumps(identity, indent=2) + "\n")
+        _write(
+            self._config, yaml.safe_dump(final.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        )
+
+    def list_left_out(self, left_out: Sequence[LeftOut], *, append: bool = False) -> None:
+        with self.left_out.open(
+            "a" if append else "w", encoding="utf-8", errors="backslashreplace"
+        ) as stream:
+            for item in left_out:
+                row = dataclasses.asdict(item.problem) | {"seconds": item.seconds or None}
+                stream.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+    def read_results(self) -> dict[str, Any] | None:
+        return self._read(self.results) if self.results.exists() else None
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        _write(self.results, json.dumps(results, indent=2) + "\n")
+
+    def _read(self, file: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(file.read_text(encoding="utf-8")))
+        except (ValueError, TypeError):
+            raise HarkenError(f"{file} is damaged. Restore it, or choose another run_dir.") from None
+
+
+def _write(file: Path, text: str) -> None:
+    with replacing(file) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _binding(experiment: Experiment) -> dict[str, Any]:
+    settings = _flatten(experiment.model_dump(mode="json"))
+    return {key: value for key, value in settings if not key.startswith(_FREE_SETTINGS)}
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
