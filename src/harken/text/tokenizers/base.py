@@ -44,9 +44,9 @@ class Tokenizer(ABC):
         return collapse_spaces("".join(parts))
 
 
-def write_vocabulary(folder: Path, kind: str, pieces: list[str]) -> None:
+def write_vocabulary(folder: Path, kind: str, pieces: list[str], **details: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    content = json.dumps({"kind": kind, "pieces": pieces}, ensure_ascii=False, indent=1)
+    content = json.dumps({"kind": kind, **details, "pieces": pieces}, ensure_ascii=False, indent=1)
     (folder / VOCABULARY_FILE).write_text(content + "\n", encoding="utf-8")
 
 

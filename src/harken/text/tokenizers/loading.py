@@ -1,5 +1,6 @@
 """Reads a saved tokenizer. Its files are data: nothing in them is run."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -19,8 +20,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     match saved:
         case {"kind": "character", "pieces": [_, *_] as pieces} if _are_distinct_characters(pieces):
             return CharacterTokenizer(pieces)
-        case {"kind": "subword", "pieces": [_, *_] as pieces}:
-            return _load_subwords(folder / MODEL_FILE, pieces)
+        case {"kind": "subword", "sha256": str(digest)}:
+            return _load_subwords(folder / MODEL_FILE, digest)
     raise _damaged(path, "does not hold a kind of tokenizer and its pieces")
 
 
@@ -28,14 +29,15 @@ def _are_distinct_characters(pieces: list[object]) -> bool:
     return len({piece for piece in pieces if isinstance(piece, str) and len(piece) == 1}) == len(pieces)
 
 
-def _load_subwords(path: Path, pieces: list[object]) -> Tokenizer:
+def _load_subwords(path: Path, digest: str) -> Tokenizer:
+    model = _read(path)
+    # A model that is cut short can still parse, and would then split text in another way.
+    if hashlib.sha256(model).hexdigest() != digest:
+        raise _damaged(path, f"does not match its checksum in {VOCABULARY_FILE}")
     try:
-        tokenizer = SubwordTokenizer(_read(path))
+        return SubwordTokenizer(model)
     except (RuntimeError, ValueError):
         raise _damaged(path, "is not a SentencePiece model") from None
-    if tokenizer.pieces != pieces:
-        raise _damaged(path, f"has other pieces than {VOCABULARY_FILE}")
-    return tokenizer
 
 
 def _read(path: Path) -> bytes:
