@@ -76,6 +76,9 @@ class _Sndfile:
                 yield block
         except soundfile.SoundFileError:
             raise truncated(f"its {self._file.format} data cannot be decoded to the end") from None
+        # libsndfile fills lost Vorbis pages with silence, and says so only in its log.
+        if self._file.format == "OGG" and "reports a hole" in self._file.extra_info:
+            raise truncated("a stretch of it cannot be decoded")
 
 
 class _Ffmpeg:
@@ -89,7 +92,7 @@ class _Ffmpeg:
             )
             resources.callback(self._container.close)
             self._stream = self._container.streams.audio[0]
-            self._frames = self._container.decode(self._stream)
+            self._frames = self._decode()
             first = next(self._frames, None)
         except (av.FFmpegError, IndexError, ValueError):
             raise AudioError(
@@ -135,13 +138,28 @@ class _Ffmpeg:
             end = None if stop is None else max(0, stop - position)
             yield _as_floats(queue.read())[max(0, start - position) : end]
 
+    def _decode(self) -> Iterator[av.AudioFrame]:
+        """Bytes that are not audio are a fault only if audio follows them: at the end, they are tags."""
+        import av
+
+        interrupted = False
+        for packet in self._container.demux(self._stream):
+            try:
+                frames = self._stream.decode(packet)
+            except av.InvalidDataError:
+                interrupted = True
+                continue
+            if interrupted and packet.size:
+                raise truncated("a stretch of it cannot be decoded")
+            yield from frames
+
     def _seek(self, start: int) -> tuple[int, Iterator[av.AudioFrame]]:
         """Frames that begin at or before the sample `start`, and the sample at which they begin."""
         seconds, origin, tick = start / self.rate - _PREROLL_SECONDS, self._first.pts, self._stream.time_base
         if seconds < _PREROLL_SECONDS or origin is None or not tick:
             return 0, chain([self._first], self._frames)
         self._container.seek(origin + int(seconds / tick), stream=self._stream)
-        frames = self._container.decode(self._stream)
+        frames = self._decode()
         if (frame := next(frames, None)) is None:
             return start, frames
         if frame.pts is None or (position := round((frame.pts - origin) * tick * self.rate)) > start:

@@ -35,11 +35,14 @@ def inspect(stream: BinaryIO, size: int) -> Header:
         case b"NIST":
             _check_sphere(stream, size)
         case b"OggS":
-            _check_ogg(stream, size)
+            return _inspect_ogg(stream, size)
         case b"FORM":
             _require(int.from_bytes(head[4:8], "big"), size)
         case b"RF64":
             _require(int.from_bytes(_read_at(stream, 28, 8), "little"), size)
+        case b"\x1a\x45\xdf\xa3":
+            _check_matroska(stream, size)
+            return Header("ffmpeg")
         case b"fLaC" | b"RIFX" | b"riff" | b"caff" | b".snd":
             pass
         case _:
@@ -80,11 +83,20 @@ def _check_sphere(stream: BinaryIO, size: int) -> None:
         _require(1024 + count * width * int(fields.get(b"channel_count", 1)), size)
 
 
-def _check_ogg(stream: BinaryIO, size: int) -> None:
+def _check_matroska(stream: BinaryIO, size: int) -> None:
+    segment = re.search(rb"\x18\x53\x80\x67\x01(.{7})", _read_at(stream, 0, 128), re.DOTALL)
+    if segment and segment[1] != b"\xff" * 7:  # A browser's recording leaves the size open.
+        _require(segment.end() + int.from_bytes(segment[1], "big"), size)
+
+
+def _inspect_ogg(stream: BinaryIO, size: int) -> Header:
     tail = _read_at(stream, max(0, size - _MAX_OGG_PAGE_BYTES), _MAX_OGG_PAGE_BYTES)
     page = tail[max(0, tail.rfind(b"OggS\0")) :]
     if len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
         raise truncated("it ends inside an Ogg page")
+    # A second serial number means joined files, of which libsndfile would read only the first.
+    joined = page[14:18] != _read_at(stream, 14, 4)
+    return Header("ffmpeg", "ogg", states_length=False) if joined else Header("sndfile")
 
 
 def _inspect_other(stream: BinaryIO, size: int, head: bytes) -> Header:

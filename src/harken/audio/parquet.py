@@ -1,7 +1,7 @@
 """Random access to audio files that are embedded in Parquet.
 
 Parquet can only decompress a whole row group, which may be 200 MB for a clip of 200 kB, and shuffled training
-wants a different group for every clip. So each group is unpacked into the cache once, and then read by offset.
+wants another group for every clip. So each group is unpacked into the cache once, and then read by offset.
 """
 
 import functools

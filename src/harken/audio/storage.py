@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 from harken.audio import faults
@@ -31,7 +30,7 @@ def open_bytes(source: Source, resources: ExitStack) -> tuple[BinaryIO, int]:
         stream, size = io.BytesIO(cell), len(cell)
     else:
         size = regular_file_size(source.path)
-        stream = resources.enter_context(Path(source.path).open("rb"))  # noqa: SIM115
+        stream = resources.enter_context(open(source.path, "rb"))  # noqa: PTH123, SIM115
         if source.storage == "bytes":
             start, length = map(int, source.member.split(":"))
             if start + length > size:

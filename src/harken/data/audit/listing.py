@@ -1,6 +1,8 @@
 """Gathers a reader's rows, good and bad, into one table."""
 
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -18,7 +20,7 @@ _BATCH_ROWS = 16_384
 
 def list_rows(rows: Iterator[Utterance | Problem]) -> pa.Table:
     """A row that the reader refused has a `reason` and a `message`, and no source."""
-    batches = []
+    rows, batches = _numbering_repeats(rows), []
     with progress_bar("Reading rows", None) as advance:
         while records := [_record(row) for row in islice(rows, _BATCH_ROWS)]:
             try:
@@ -27,6 +29,18 @@ def list_rows(rows: Iterator[Utterance | Problem]) -> pa.Table:
                 batches.append(pa.RecordBatch.from_pylist(list(map(_storable, records)), _SCHEMA))
             advance(len(records))
     return pa.Table.from_batches(batches, _SCHEMA)
+
+
+def _numbering_repeats(rows: Iterator[Utterance | Problem]) -> Iterator[Utterance | Problem]:
+    """A row without an id is named after its file. Listing a clip again is then no clash of ids."""
+    counts: dict[int, int] = {}
+    for row in rows:
+        if isinstance(row, Utterance) and os.path.basename(row.source.path) in row.id:  # noqa: PTH119
+            key = hash((row.id, row.source.path))
+            counts[key] = count = counts.get(key, 0) + 1
+            if count > 1:
+                row = replace(row, id=f"{row.id}~{count}")
+        yield row
 
 
 def _record(row: Utterance | Problem) -> dict[str, Any]:

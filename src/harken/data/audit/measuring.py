@@ -1,15 +1,11 @@
-"""Decodes clips in parallel and adds what it finds to the table of rows.
-
-The workers are threads. Decoding and hashing release the interpreter lock, and unlike processes, threads
-are safe to start from a notebook, an unguarded script, or a rank that has already touched its GPU.
-"""
+"""Decodes clips in parallel and adds what it finds to the table of rows."""
 
 import hashlib
 import math
 import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +15,13 @@ from harken.audio.reading import AudioError, open_clip
 from harken.audio.source import Source
 from harken.console import progress_bar
 from harken.data.audit.stamps import source_stamps
+from harken.data.audit.workers import worker_pool
 from harken.data.rows import SOURCE_COLUMNS, python_values, source_of
 
 _FULL_SCALE = 0.99
 """Just under the largest 8-bit sample, 127/128."""
-_MAX_THREADS = 16
-_CLIPS_PER_TASK = 8
-_ROWS_IN_FLIGHT = 4096
+_MAX_CLIPS_PER_TASK = 64
+_ROWS_IN_FLIGHT = 16_384
 
 
 class Measurement(NamedTuple):
@@ -107,32 +103,29 @@ def _measure_pending(
 ) -> dict[int, tuple[str, str]]:
     """Fill in `results`, and return the reason and message of each failure, in order of rows."""
     failures = {}
-
-    def work(task: Iterable[tuple[int, Source]]) -> int:
-        count = 0
-        for index, source in task:
-            try:
-                results[index] = measure(source, quick=quick)
-            except AudioError as error:
-                failures[index] = error.reason, error.message
-            count += 1
-        return count
-
-    sources = table.select(list(SOURCE_COLUMNS))
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, _usable_cores()))
-    try:
-        with progress_bar("Checking headers" if quick else "Checking audio", int(pending.sum())) as advance:
-            for start in range(0, len(table), _ROWS_IN_FLIGHT):
-                mask = pending[start : start + _ROWS_IN_FLIGHT]
-                rows = sources.slice(start, len(mask)).filter(pa.array(mask)).to_pylist()
-                clips = list(zip((start + np.flatnonzero(mask)).tolist(), map(source_of, rows), strict=True))
-                tasks = (clips[i : i + _CLIPS_PER_TASK] for i in range(0, len(clips), _CLIPS_PER_TASK))
-                for count in pool.map(work, tasks):
-                    advance(count)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return dict(sorted(failures.items()))
+    total, sources = int(pending.sum()), table.select(list(SOURCE_COLUMNS))
+    task_size = min(_MAX_CLIPS_PER_TASK, 1 + total // 256)
+    title = "Checking headers" if quick else "Checking audio"
+    with worker_pool(total) as pool, progress_bar(title, total) as advance:
+        for start in range(0, len(table), _ROWS_IN_FLIGHT):
+            mask = pending[start : start + _ROWS_IN_FLIGHT]
+            rows = sources.slice(start, len(mask)).filter(pa.array(mask)).to_pylist()
+            tasks = (rows[first : first + task_size] for first in range(0, len(rows), task_size))
+            outcomes = chain.from_iterable(pool.map(partial(_measure_all, quick=quick), tasks))
+            for index, outcome in zip((start + np.flatnonzero(mask)).tolist(), outcomes, strict=True):
+                if isinstance(outcome, AudioError):
+                    failures[index] = outcome.reason, outcome.message
+                else:
+                    results[index] = outcome
+                advance(1)
+    return failures
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _measure_all(rows: list[dict[str, Any]], quick: bool) -> list[Measurement | AudioError]:
+    outcomes: list[Measurement | AudioError] = []
+    for row in rows:
+        try:
+            outcomes.append(measure(source_of(row), quick=quick))
+        except AudioError as error:
+            outcomes.append(AudioError(error.reason, error.message))  # Without the samples in its traceback.
+    return outcomes

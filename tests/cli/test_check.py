@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from clips import clip_row, keep_half, noise, write_audio, write_manifest
+
+from harken.data.utterance import Problem
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    rows = [clip_row(tmp_path, f"{seed}.wav", seed, seed + 1, speaker=f"s{seed}") for seed in range(3)]
+    return write_manifest(tmp_path / "train.jsonl", rows)
+
+
+def twenty_faults(folder):
+    seeds = iter(range(100, 200))
+
+    def row(name=None, **fields):
+        seed = next(seeds)
+        return clip_row(folder, name or f"{seed}.wav", seed, **fields)
+
+    def spoiled(name, spoil):
+        result = row(name)
+        spoil(folder / name)
+        return result
+
+    np.save(folder / "frames.npy", np.ones((100, 80)))
+    return [
+        '{"audio_filepath": "0.wav", "text": "never closed',
+        "[1, 2]",
+        {"text": "no audio"},
+        {"audio_filepath": row()["audio_filepath"]},
+        row(text=42),
+        row(text=["a", "list"]),
+        row(text=None),
+        row(duration="long"),
+        row(duration=10.0),
+        row(offset=0.5, duration=3.0),
+        row(channel=1),
+        row(id="good-0"),
+        {"features_filepath": "frames.npy", "text": "features"},
+        spoiled("missing.wav", lambda path: path.unlink()),
+        spoiled("nothing.wav", lambda path: path.write_bytes(b"")),
+        spoiled("header.wav", lambda path: path.write_bytes(path.read_bytes()[:44])),
+        spoiled("half.flac", keep_half),
+        spoiled("half.mp3", keep_half),
+        spoiled("page.wav", lambda path: path.write_text("<html>Not found</html>")),
+        spoiled("nan.wav", lambda path: write_audio(path, noise() * np.nan, subtype="FLOAT")),
+    ]
+
+
+def test_one_check_lists_twenty_planted_faults_and_nothing_else(tmp_path, harken_cli):
+    oddities = [{"text": ""}, {"text": "null"}, {"duration": "1.06"}, {"seconds": 0.01}, {"offset": 0.5}]
+    rows = []
+    for seed, fault in enumerate(twenty_faults(tmp_path)):
+        rows += [clip_row(tmp_path, f"{seed}.wav", seed, id=f"good-{seed}", **oddities[seed % 5]), fault]
+    manifest = write_manifest(tmp_path / "rows.jsonl", rows)
+
+    outcome = harken_cli("check", manifest, "--json")
+    result = json.loads(outcome.out)
+    assert (outcome.status, outcome.err, result["utterances"]) == (1, "", 20)
+    assert [(p["file"], p["line"]) for p in result["problems"]] == [
+        (str(manifest), n) for n in range(2, 41, 2)
+    ]
+    assert all(set(problem) == {"file", "line", "id", "reason", "message"} for problem in result["problems"])
+    assert all("'text'" in problem["message"] for problem in result["problems"][4:7])
+
+    outcome = harken_cli("check", manifest)
+    assert outcome.status == 1
+    assert all(f"{manifest}:{p['line']}: {p['message']}" in outcome.out for p in result["problems"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--quick"]])
+def test_a_clean_corpus_passes_with_its_figures(manifest, harken_cli, flags):
+    outcome = harken_cli("check", manifest, "--json", *flags)
+    result = json.loads(outcome.out)
+    assert (outcome.status, result["utterances"], result["seconds"]) == (0, 3, 6.0)
+    assert result["problems"] == result["warnings"] == []
+    (figures,) = result["sets"].values()
+    assert (figures["sample_rates"], figures["channels"], figures["speakers"]) == ({"16000": 3}, {"1": 3}, 3)
+    assert figures["characters"] == dict.fromkeys("clip ", 3) | dict.fromkeys("012", 1)
+    assert figures["characters_per_second"] == {"min": 2, "median": 3, "max": 6}
+
+
+def test_rare_characters_are_named_and_escape_codes_are_not_obeyed(tmp_path, harken_cli):
+    row = clip_row(tmp_path, "a.wav", 0, text="cat " * 500 + "c\u0430t\x1b")
+    out = harken_cli("check", write_manifest(tmp_path / "rows.jsonl", [row])).out
+    assert "U+0430 CYRILLIC SMALL LETTER A (1)" in out
+    assert "LATIN" not in out
+    assert "\x1b" not in out
+
+
+def test_overlap_between_sets_is_reported(manifest, tmp_path, harken_cli):
+    test = write_manifest(tmp_path / "test.jsonl", [clip_row(tmp_path, "copy.flac", 0, speaker="s2")])
+    result = json.loads(harken_cli("check", manifest, test, "--json").out)
+    assert result["overlap"] == [
+        {"sets": [str(manifest), str(test)], "audio": [["0.wav", "copy.flac"]], "speakers": ["s2"]}
+    ]
+    assert f"{manifest}:1 = {test}:1" in result["warnings"][0]
+    assert (result["utterances"], result["problems"]) == (4, [])
+
+
+def test_rows_that_a_recipe_cannot_use_are_problems_with_their_hours(manifest, harken_cli, monkeypatch):
+    def unusable_rows(recipe, overrides, corpus):
+        assert (recipe, overrides) == ("mine", ["size=tiny", "init_from=runs/a"])
+        return [
+            (i, Problem(corpus[i].file, corpus[i].line, corpus[i].id, "too_long", "Cut it.")) for i in (1, 2)
+        ]
+
+    monkeypatch.setitem(sys.modules, "harken.cli.recipe_check", SimpleNamespace(unusable_rows=unusable_rows))
+    command = ["check", manifest, "--recipe", "mine", "size=tiny", "init_from=runs/a"]
+    result = json.loads(harken_cli(*command, "--json").out)
+    assert (result["utterances"], result["seconds"], result["recipe_seconds"]) == (1, 1.0, {"too_long": 5.0})
+    outcome = harken_cli(*command)
+    assert (outcome.status, "2  too_long (5.0 s" in outcome.out) == (1, True)
+
+
+def test_a_corpus_with_no_usable_row_is_still_reported(tmp_path, harken_cli):
+    outcome = harken_cli(
+        "check", write_manifest(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": ""}])
+    )
+    assert (outcome.status, "0 usable rows" in outcome.out) == (1, True)
+
+
+def test_mistakes_in_the_command_exit_with_2(manifest, tmp_path, harken_cli):
+    empty = write_manifest(tmp_path / "empty.jsonl", [])
+    for words in [
+        [tmp_path / "absent.jsonl"],
+        [empty],
+        [manifest, "size=tiny"],
+        ["--recipe", "a", "size=tiny"],
+    ]:
+        outcome = harken_cli("check", *words)
+        assert (outcome.status, outcome.out) == (2, ""), words
+
+
+def test_checking_imports_no_torch(manifest):
+    script = "import sys; from harken.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "check", manifest], check=True, capture_output=True)
+
+
+def test_an4_is_clean_and_its_splits_share_nothing(corpora, harken_cli):
+    result = json.loads(harken_cli("check", corpora / "an4", "--json", "--quick").out)
+    assert {name: (s["utterances"], s["speakers"]) for name, s in result["sets"].items()} == {
+        "train": (948, 74),
+        "test": (130, 10),
+    }
+    assert result["problems"] == result["overlap"][0]["audio"] == result["overlap"][0]["speakers"] == []
