@@ -79,7 +79,7 @@ def tiny_rows(folder: Path, count: int) -> Iterator[dict[str, Any]]:
         if not part:
             path.parent.mkdir(exist_ok=True)
             samples = generator.integers(-8000, 8000, per_file * CLIP_SAMPLES, np.int16)
-            with wave.open(str(path), "wb") as clip:  # soundfile would sync every file to disk.
+            with wave.open(str(path), "wb") as clip:  # soundfile syncs each file.
                 clip.setparams((1, 2, RATE, len(samples), "NONE", ""))
                 clip.writeframes(samples.tobytes())
         yield {
@@ -88,7 +88,7 @@ def tiny_rows(folder: Path, count: int) -> Iterator[dict[str, Any]]:
             "offset": part * CLIP_SAMPLES / RATE,
             "duration": CLIP_SAMPLES / RATE,
             "speaker": f"speaker-{index // 100}",
-            "text": f"this is sentence number {index}, which is about as long as a short one in a read corpus",
+            "text": f"this is sentence number {index}, about as long as a short one in a read corpus",
         }
 
 
