@@ -1,4 +1,4 @@
-"""Writes utterances as JSON Lines with NeMo's keys, naming only plain files so that any tool can read them."""
+"""Writes utterances as JSON Lines with NeMo's keys, naming only plain files, for any tool to read."""
 
 import hashlib
 import json
@@ -69,7 +69,7 @@ class ManifestLines:
                     content = open_bytes(recording, resources)[0].read()
             except AudioError as error:
                 raise AudioError(error.reason, f"{describe(recording)} {error}") from None
-            # An id may hold anything, `..` included. The digest keeps other manifests' audio from being replaced.
+            # An id may hold anything, `..` included. The digest keeps earlier audio from being replaced.
             name = re.sub(r"[^A-Za-z0-9_-]+", "_", id)[-80:].strip("_-") or "clip"
             suffix = next(
                 (suffix for magic, suffix in _SUFFIXES.items() if re.match(magic, content, re.S)), ".bin"

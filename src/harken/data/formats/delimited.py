@@ -74,10 +74,7 @@ class Dialect:
         """The cells, if the open quote starts a cell of several lines; those lines then leave `ahead`."""
         has_audio = self._names_audio(row)
         for count, (_, line) in enumerate(ahead, 1):
-            # The line that ends the cell may hold the row's audio, but only after the closing quote.
-            is_own_row = self._names_audio(line if has_audio else line.partition('"')[0])
-            is_own_row = is_own_row or line.count("\t") + 1 >= width > 2
-            if is_own_row or len(row) > limits.LINE_CHARACTERS:
+            if self._is_own_row(line, has_audio, width) or len(row) > limits.LINE_CHARACTERS:
                 return None
             row += "\n" + line
             if '"' in line and self._well_formed.fullmatch(row):
@@ -88,6 +85,12 @@ class Dialect:
                     ahead.popleft()
                 return cells
         return None
+
+    def _is_own_row(self, line: str, audio_came: bool, width: int) -> bool:
+        if self._names_audio(line):
+            # The line that ends a cell may hold its row's audio, but only after the closing quote.
+            return audio_came or self._names_audio(line.partition('"')[0])
+        return not audio_came and self.delimiter == "\t" and line.count("\t") + 1 >= width
 
     def _names_audio(self, line: str) -> bool:
         return any(is_audio(cell.strip('" ')) for cell in line.split(self.delimiter))

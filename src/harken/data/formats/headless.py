@@ -1,19 +1,17 @@
-"""Lists that have no header: LJSpeech's `ID|TEXT|NORMALISED TEXT`, audio paths, and tar shards."""
+"""Lists that have no header: of tar shards, of audio paths with or without text, or LJSpeech's."""
 
 from itertools import islice
 from pathlib import Path
 
-from harken.audio.source import Source
-from harken.data.formats import values
 from harken.data.formats.delimited import DELIMITERS, Dialect
 from harken.data.formats.header import rows_under
 from harken.data.formats.lines import read_lines
-from harken.data.formats.listing import Listing, is_audio
+from harken.data.formats.listing import is_audio
+from harken.data.formats.ljspeech import read_ljspeech
 from harken.data.formats.paths import anchor
 from harken.data.formats.reading import Reading, Rows
 from harken.data.formats.shards import read_shard_list
-from harken.data.formats.values import BadRow, shown
-from harken.data.utterance import Utterance
+from harken.data.formats.values import shown
 from harken.errors import HarkenError
 
 
@@ -31,9 +29,7 @@ def read_headless(path: Path, reading: Reading) -> Rows | None:
             return _read_audio_and_text(path, cells, delimiter, reading)
     if is_audio(first):
         return _read_audio_list(path, reading)
-    if first.count("|") in (1, 2) and not first.startswith("|"):
-        return _read_ljspeech(path, first.count("|") + 1, reading)
-    return None
+    return read_ljspeech(path, reading)
 
 
 def _read_audio_and_text(path: Path, first: list[str], delimiter: str, reading: Reading) -> Rows:
@@ -54,24 +50,3 @@ def _read_audio_list(path: Path, reading: Reading) -> Rows:
         )
     body = ((number, [line]) for number, line in read_lines(path))
     return anchor(rows_under(["audio_filepath"], body, path, reading), path, reading)
-
-
-def _read_ljspeech(path: Path, width: int, reading: Reading) -> Rows:
-    """Nothing is quoted in this format, and many of its lines open a quote that a later one closes."""
-    folders = [Listing.of(path.parent / name) for name in ("wavs", "wav", ".")]
-    audio = next((folder for folder in folders if folder.audio_by_stem), folders[0])
-    reading.depends_on += [folder.path for folder in folders[: folders.index(audio) + 1]]
-    if width == 3:
-        reading.note(f"{path}: the transcripts come from the third column, where numbers are spelled out.")
-
-    for number, line in read_lines(path):
-        cells = line.split("|")
-        id = cells[0].strip()
-        try:
-            if not id or not 2 <= len(cells) <= width:
-                layout = "|".join(["ID", "TEXT", "NORMALISED TEXT"][:width])
-                raise BadRow("bad_row", f"{shown(line)} must be {layout}, as the first line is. Mend it.")
-            source = Source(audio.audio_path(values.string(id, "id"), ".wav"))
-            yield Utterance(id, values.string(cells[-1] or cells[1], "text"), source, str(path), number)
-        except BadRow as fault:
-            yield fault.at(path, number, id or None)

@@ -113,4 +113,6 @@ def _explained(error: Exception) -> BadRow:
         cause = (
             f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, {shown(error.doc[error.pos :][:30])}"
         )
+        if error.doc[: error.pos + 1].replace(" ", "").endswith((",}", ",]")):
+            cause = "a comma follows the last item"
     return BadRow("bad_json", f"The line is not valid JSON ({cause}). Write one whole object on each line.")

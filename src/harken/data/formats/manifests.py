@@ -57,14 +57,13 @@ def candidates_in(listing: Listing) -> list[Path]:
         ]
     sets: dict[str, list[str]] = {}
     for name in names:
-        sets.setdefault(_SHARD_NUMBER.sub("*", name) if name.endswith(_SHARD_SUFFIXES) else name, []).append(
-            name
-        )
-    return [
-        listing.path
-        / (first if not others else f"{os.path.commonprefix([first, *others])}*{Path(first).suffix}")
-        for first, *others in sets.values()
-    ]
+        unnumbered = _SHARD_NUMBER.sub("*", name) if name.endswith(_SHARD_SUFFIXES) else name
+        sets.setdefault(unnumbered, []).append(name)
+    return [listing.path / (group[0] if len(group) == 1 else _pattern(group)) for group in sets.values()]
+
+
+def _pattern(names: list[str]) -> str:
+    return f"{os.path.commonprefix(names)}*{Path(names[0]).suffix}"  # noqa: RUF071 (names, not paths)
 
 
 def _is_about_one_clip(name: str, listing: Listing) -> bool:

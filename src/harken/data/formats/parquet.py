@@ -1,4 +1,4 @@
-"""Parquet tables, with the audio embedded as Hugging Face does it, or named by path. A line is a row's number."""
+"""Parquet tables, with audio embedded, as on Hugging Face, or named by path. A line is a row's number."""
 
 from collections.abc import Iterator
 from pathlib import Path

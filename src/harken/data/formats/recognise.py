@@ -91,7 +91,7 @@ def _unpacked_head(path: Path) -> bytes:
 def _read_text(path: Path, reading: Reading) -> Rows:
     with open_text(path) as stream:
         head = stream.read(4096).lstrip(BOM + " \t\n")
-    if "\0" in head[:100]:
+    if head.count("\0") > 3:  # A few turn up in text that was exported from fixed-width fields.
         raise HarkenError(f"{path} is a binary file in no known corpus format; docs/formats.md lists them.")
     if suffix_of(path.name) in _JSON_SUFFIXES or "".join(head[:100].split()).startswith(('{"', '[{"')):
         return _read_json(path, reading)

@@ -1,4 +1,4 @@
-"""CMU Sphinx's layout, as in AN4: `etc/NAME.transcription` and `etc/NAME.fileids`, with audio under `wav/`."""
+"""Sphinx's layout, as in AN4: `etc/NAME.transcription` and `etc/NAME.fileids`, with audio under `wav/`."""
 
 import re
 from collections import defaultdict, deque

@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+import unicodedata
 from pathlib import Path
 
 from harken.data.utterance import Problem
@@ -10,7 +11,7 @@ from harken.data.utterance import Problem
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2},\d{3}")
-_GROUPED = re.compile(r"\d{1,3}([.,' \xa0\u202f])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
+_GROUPED = re.compile(r"\d{1,3}([.,' ])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -36,11 +37,9 @@ def has_bad_bytes(text: str) -> bool:
 
 def string(value: object, field: str) -> str:
     if not isinstance(value, str):
-        raise BadRow(
-            "wrong_type",
-            f"'{field}' is {_described(value)}, but must be a string. "
-            "Put it in quotes, or in a spreadsheet format the column as text.",
-        )
+        nested = value is None or isinstance(value, list | dict)
+        remedy = "Write one string" if nested else "Put it in quotes, or in a spreadsheet format it as text"
+        raise BadRow("wrong_type", f"'{field}' is {_described(value)}, but must be a string. {remedy}.")
     if has_bad_bytes(value):
         raise BadRow(
             "bad_encoding",
@@ -56,12 +55,13 @@ def label(value: object, field: str) -> str | None:
         return None
     if type(value) is int or (type(value) is float and value.is_integer()):
         return str(int(value))
-    return string(value, field).strip() or None
+    # Composed, or one speaker typed on two systems would count as two.
+    return unicodedata.normalize("NFC", string(value, field).strip()) or None
 
 
 def seconds(value: object, field: str, *, decimal_comma: bool = False) -> float | None:
     if isinstance(value, str):
-        value = value.strip()
+        value = unicodedata.normalize("NFKC", value).strip()  # Full-width digits, no-break spaces.
     if value is None or value == "":
         return None
     try:

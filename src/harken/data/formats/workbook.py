@@ -22,7 +22,10 @@ from harken.data.formats.values import BadRow
 from harken.errors import HarkenError
 
 # openpyxl has no error of its own for a damaged file: it raises whatever the damage leads to.
-_DAMAGE = zipfile.BadZipFile, zlib.error, ParseError, EOFError, LookupError, TypeError, ValueError
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, ParseError),
+    *(EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError),
+)
 
 
 def read_workbook(path: Path, reading: Reading) -> Rows:

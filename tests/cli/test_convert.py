@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+
+from harken.data import formats
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def content_of(path):
+    return [(row.id, row.text, row.source, row.speaker, row.language) for row in formats.read(path).rows]
+
+
+@pytest.fixture
+def clip(tmp_path):
+    soundfile.write(tmp_path / "a.flac", np.zeros((8000, 2)), 16000)
+    return tmp_path / "a.flac"
+
+
+@pytest.fixture
+def table(tmp_path, clip):
+    path = tmp_path / "in.csv"
+    header = "id,file,text,start,end,channel,speaker,language\n"
+    path.write_text(header + "007,a.flac,null,0,0.25,1,anna,en\n,a.flac,é\u2028x,,,,,\n", "utf-8")
+    return path
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "elsewhere/out.jsonl"])
+def test_the_manifest_reads_back_as_the_same_rows(harken_cli, table, tmp_path, name):
+    assert harken_cli("convert", table, tmp_path / name).status == 0
+    assert content_of(tmp_path / name) == content_of(table)
+    assert [record["text"] for record in records(tmp_path / name)] == ["null", "é\u2028x"]
+
+
+def test_durations_are_measured_on_request(harken_cli, table, tmp_path):
+    harken_cli("convert", table, tmp_path / "out.jsonl", "--durations")
+    assert [record["duration"] for record in records(tmp_path / "out.jsonl")] == [0.25, 0.5]
+
+
+def test_embedded_audio_is_copied_into_a_folder_beside_the_manifest(harken_cli, clip, tmp_path):
+    columns = {"id": ["../../up"], "audio": [{"bytes": clip.read_bytes()}], "text": ["a"]}
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    assert harken_cli("convert", tmp_path / "in.parquet", tmp_path / "out.jsonl").status == 0
+    written = Path(records(tmp_path / "out.jsonl")[0]["audio_filepath"])
+    assert (written.parent, written.suffix) == (Path("out.audio"), ".flac")
+    assert (tmp_path / written).read_bytes() == clip.read_bytes()
+
+
+def test_an_allowed_command_runs_once_for_all_its_segments(harken_cli, clip, tmp_path):
+    (tmp_path / "wav.scp").write_text("r echo >> runs; cat a.flac |\nbad false |\n")
+    (tmp_path / "segments").write_text("u1 r 0 0.2\nu2 r 0.2 0.5\nu3 bad 0 1\n")
+    (tmp_path / "text").write_text("u1 a\nu2 b\nu3 c\n")
+    out = tmp_path / "out/m.jsonl"
+    refused = harken_cli("convert", tmp_path, out)
+    assert (refused.status, out.exists(), (tmp_path / "runs").exists()) == (2, False, False)
+    assert "--allow-commands" in refused.err
+
+    allowed = harken_cli("convert", tmp_path, out, "--allow-commands")
+    assert (allowed.status, (tmp_path / "runs").read_text()) == (1, "\n")
+    assert "1 command_failed" in allowed.err
+    assert [(record["offset"], record["duration"]) for record in records(out)] == [(0, 0.2), (0.2, 0.3)]
+
+
+def test_every_row_left_out_is_listed(harken_cli, tmp_path):
+    (data := tmp_path / "in.jsonl").write_text('{"audio": "/old/a.wav", "text": "a"}\n' + "oops\n" * 30)
+    outcome = harken_cli("convert", data, tmp_path / "out.jsonl", "--remap", "/old=/new")
+    assert outcome.status == 1
+    assert f"{data}:2: " in outcome.err
+    assert "audio does not exist: 1" in outcome.err
+    assert len((tmp_path / "out.jsonl.rejected").read_text().splitlines()) == 30
+    assert records(tmp_path / "out.jsonl")[0]["audio_filepath"] == "/new/a.wav"
+
+
+@pytest.mark.parametrize("data", ["b.jsonl", "link.jsonl", "*.jsonl"])
+def test_the_input_is_never_overwritten(harken_cli, tmp_path, data):
+    content = '{"audio": "a.wav", "text": "a"}\n'
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / name).write_text(content)
+    (tmp_path / "link.jsonl").symlink_to(tmp_path / "b.jsonl")
+    outcome = harken_cli("convert", tmp_path / data, tmp_path / "b.jsonl")
+    assert (outcome.status, (tmp_path / "b.jsonl").read_text()) == (2, content)
+    assert "never overwritten" in outcome.err
+
+
+def test_reading_and_converting_import_no_torch():
+    code = "import sys, harken.cli.convert, harken.data.corpora; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

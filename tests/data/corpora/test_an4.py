@@ -1,0 +1,149 @@
+"""AN4 from a folder, and by download from a server that these tests start."""
+
+import hashlib
+import io
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from harken.data import formats
+from harken.data.corpora import an4, locate
+from harken.errors import HarkenError
+
+FILES = {
+    "an4/etc/an4_train.fileids": b"an4_clstk/fash/an251-fash-b\n",
+    "an4/etc/an4_train.transcription": b"<s> YES </s> (an251-fash-b)\n",
+    "an4/etc/an4_test.fileids": b"an4test_clstk/fcaw/an406-fcaw-b\n",
+    "an4/etc/an4_test.transcription": b"NO (an406-fcaw-b)\n",
+    "an4/wav/an4_clstk/fash/an251-fash-b.sph": b"",
+    "an4/wav/an4test_clstk/fcaw/an406-fcaw-b.wav": b"",
+}
+
+
+def packed(files):
+    """A value that is a string makes a link to that place."""
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as tar:
+        for name, data in files.items():
+            info = tarfile.TarInfo(name)
+            if isinstance(data, str):
+                info.type, info.linkname, data = tarfile.SYMTYPE, data, b""
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return content.getvalue()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.resumes else 0
+        server.starts.append(start)
+        self.send_response(server.status or (206 if start else 200))
+        self.send_header("Content-Length", str(len(server.body) - start))
+        self.end_headers()
+        self.wfile.write(server.body[start:][: server.breaks_after])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch, tmp_path):
+    """Stands in for the real host in every test, so that none can reach it."""
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.starts, server.status, server.breaks_after, server.resumes = [], None, None, True
+
+    def offer(files, **changes):
+        server.body = packed(files)
+        place = {
+            "url": f"http://127.0.0.1:{server.server_port}/",
+            "sha256": hashlib.sha256(server.body).hexdigest(),
+        }
+        monkeypatch.setattr(an4, "ARCHIVE", replace(an4.ARCHIVE, **place | changes))
+
+    server.offer = offer
+    offer(FILES)
+    monkeypatch.setenv("HARKEN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "*")
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def rows_of(found):
+    return {split: list(formats.read(path).rows) for split, path in found.items()}
+
+
+def test_the_real_corpus_is_found_from_its_folder_or_the_parent(corpora):
+    found = locate("an4", corpora / "an4")
+    assert found == locate("an4", corpora)
+    train, test = rows_of(found).values()
+    assert [(len(rows), len({row.speaker for row in rows})) for rows in (train, test)] == [
+        (948, 74),
+        (130, 10),
+    ]
+    assert sum(len(row.text.split()) for row in test) == 773
+    assert all(Path(row.source.path).is_file() for row in train + test)
+
+
+def test_a_wrong_folder_or_name_gets_the_remedy(tmp_path):
+    with pytest.raises(HarkenError, match="holds etc/ and wav/"):
+        locate("an4", tmp_path)
+    with pytest.raises(HarkenError, match="Did you mean 'an4'"):
+        locate("an5", None)
+
+
+def test_several_callers_download_once(server):
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(locate, ["an4"] * 2, [None] * 2)
+    (train,), (test,) = rows_of(first).values()
+    assert (first, server.starts) == (second, [0])
+    assert (train.text, train.speaker, test.text) == ("YES", "fash", "NO")
+    assert all(Path(row.source.path).is_file() for row in (train, test))
+
+
+@pytest.mark.parametrize(("resumes", "starts"), [(True, [0, 10, 20, 30]), (False, [0, 0, 0, 0])])
+def test_a_broken_transfer_goes_on_where_the_server_allows(server, resumes, starts):
+    server.breaks_after, server.resumes = 10, resumes
+    with pytest.raises(HarkenError, match=r"broke off.*data\.root="):
+        locate("an4", None)
+    server.breaks_after = None
+    assert locate("an4", None)["train"].is_file()
+    assert server.starts == starts
+
+
+def test_a_wrong_checksum_leaves_nothing_behind(server, tmp_path):
+    server.offer(FILES, sha256="0" * 64)
+    with pytest.raises(HarkenError, match=r"SHA-256.*data\.root="):
+        locate("an4", None)
+    assert {path.suffix for path in (tmp_path / "cache/corpora").iterdir()} <= {".lock"}
+
+
+def test_a_refusing_server_is_reported(server):
+    server.status = 404
+    with pytest.raises(HarkenError, match=r"404.*data\.root="):
+        locate("an4", None)
+
+
+def test_an_archive_never_writes_outside_its_folder(server, tmp_path):
+    for files in (
+        {"../../out": b"x"},
+        {str(tmp_path / "out"): b"x"},
+        {"link": str(tmp_path), "link/out": b"x"},
+    ):
+        server.offer(files)
+        with pytest.raises(HarkenError, match="not a plain file inside its folder"):
+            locate("an4", None)
+    assert not list(tmp_path.rglob("out"))
+
+
+@pytest.mark.parametrize("limit", [10, 5000])
+def test_an_archive_past_the_limit_is_refused_packed_or_unpacked(server, limit):
+    server.offer({"big": bytes(10_000)}, max_bytes=limit)
+    with pytest.raises(HarkenError, match="limit"):
+        locate("an4", None)

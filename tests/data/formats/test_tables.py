@@ -1,0 +1,179 @@
+import csv
+import datetime
+import io
+import zipfile
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harken.errors import HarkenError
+
+CLEAN = "id,audio,text,duration\n007,a.wav,NA,1.5\nb,b.wav,nan,2.25\n"
+ROWS = [("007", "NA", 1.5), ("b", "nan", 2.25)]
+COMMON_VOICE = "client_id\tpath\tsentence\tlocale\n"
+
+
+def summary(result):
+    return [(row.id, row.text, row.source.duration) for row in result.kept]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(CLEAN, id="clean"),
+        pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), id="windows"),
+        pytest.param(CLEAN.replace(",", "\t").encode("utf-16"), id="unicode text"),
+        pytest.param("sep=;\n" + CLEAN.replace(",", ";").replace("1.5", "1,500"), id="decimal commas"),
+        pytest.param(CLEAN.replace(",", " | "), id="padded bars"),
+        pytest.param(CLEAN.replace("audio,text,duration", "Audio File,TEXT,Duration (s)"), id="header case"),
+        pytest.param("Audio,,,\nExported today\n\n" + CLEAN, id="title"),
+        pytest.param(CLEAN.replace("\n", ",\n,,,,\n\n"), id="blank rows and columns"),
+        pytest.param(CLEAN.replace("\nb", "\n\ufeffid,audio,text,duration\nb"), id="joined"),
+        pytest.param(CLEAN.replace("1.5", "0:00:01.5").replace("2.25", "２．２５"), id="other numbers"),
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_clean_rows(read, write, content):
+    result = read(write("m.csv", content))
+    assert (summary(result), result.faults) == (ROWS, [])
+
+
+def test_a_comma_that_may_separate_thousands_is_not_guessed_at(read, write):
+    (problem,) = read(write("m.csv", 'audio,text,duration\na.wav,a,"1,234"\n')).rejected
+    assert "1.234 or 1234" in problem.message
+
+
+def test_a_common_voice_quote_that_never_closes_swallows_no_row(read, write):
+    sentences = ['"Opens', "plain", 'closes"', '"Whole."', 'He said "no"']
+    rows = "".join(f"s\t{n}.mp3\t{sentence}\ten\n" for n, sentence in enumerate(sentences))
+    result = read(write("validated.tsv", COMMON_VOICE + rows))
+    assert (result.texts, result.faults) == (sentences, [])
+
+
+def test_common_voice_has_clips_speakers_and_in_some_releases_quoting(read, write):
+    clip = write("clips/a.mp3")
+    (row,) = read(write("validated.tsv", COMMON_VOICE + 's1\ta\t"Say ""hi"""\ttr\n')).kept
+    assert (row.source.path, row.text, row.speaker, row.language) == (str(clip), 'Say "hi"', "s1", "tr")
+
+
+def test_a_csv_quote_that_never_closes_spoils_one_row(read, write):
+    result = read(write("m.csv", 'audio,text\na.wav,"opens\nb.wav,plain\nc.wav,closes"\n'))
+    assert (result.texts, result.faults) == (["plain", 'closes"'], [(2, "bad_row")])
+
+
+def test_a_row_with_too_many_or_too_few_cells_is_never_cut_to_fit(read, write):
+    result = read(write("m.csv", "audio,text\na.wav,yes, please\nb.wav\nc.wav,no\n"))
+    assert (result.texts, result.faults) == (["no"], [(2, "bad_row"), (3, "bad_row")])
+
+
+def test_trimmed_tabs_of_unused_columns_do_no_harm(read, write):
+    assert read(write("m.tsv", "path\ttext\tnote\na.wav\tyes\n")).texts == ["yes"]
+
+
+def test_a_legacy_encoding_is_named(read, write):
+    result = read(write("m.csv", "audio,text\na.wav,café\nb.wav,tea\n".encode("cp1252")))
+    assert (result.texts, result.faults) == (["tea"], [(2, "bad_encoding")])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("audio,label\na.wav,a\n", "no column of transcripts; its columns are 'audio', 'label'"),
+        ("clip,text\nx,a\n", "no column is named for the audio"),
+        ("audio,text,Text\na.wav,a,b\n", "two columns named 'text'"),
+        ("audio,text\na.wav,a\naudio,speaker\n", "second header"),
+        ("audio,text\n", "holds no rows"),
+        ("a.wav|3|hello\n", "has no header"),
+        ("id|text|speaker\na|hello|anna\n", "no column is named for the audio"),
+        ("a.wav\nb.wav\n", "no transcripts"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(read, write, content, cause):
+    with pytest.raises(HarkenError, match=cause):
+        read(write("m.csv", content))
+
+
+def test_two_columns_need_no_header(read, write):
+    assert read(write("list.txt", "a.wav\tyes, please\nb.wav\tno\n")).texts == ["yes, please", "no"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'LJ1|"In 1813|"In eighteen thirteen\nLJ2|ends"|ends"\n',
+        'My voice||\n\nLJ1 | "In 1813 | "In eighteen thirteen|\nLJ2|ends"||\n||\n',
+        '"LJ1"|"""In 1813"|"""In eighteen thirteen"\n"LJ2"|"ends"""|"ends"""\n',
+    ],
+)
+def test_ljspeech_gives_the_spelled_out_text_with_its_quotes(read, write, content):
+    audio = [str(write("wavs/LJ1.wav")), str(write("wavs/LJ2.flac"))]
+    result = read(write("metadata.csv", content).parent)
+    assert (result.paths, result.texts, result.faults) == (audio, ['"In eighteen thirteen', 'ends"'], [])
+
+
+TEXTS = st.lists(st.text('ab ",;\t|\n\u2028é', max_size=8), min_size=1, max_size=6)
+
+
+@given(texts=TEXTS, delimiter=st.sampled_from(",;\t|"), quote_all=st.booleans(), text_first=st.booleans())
+def test_what_the_csv_module_writes_is_read_back(read, scratch, texts, delimiter, quote_all, text_first):
+    rows = [("audio", "text"), *((f"{n}.wav", text) for n, text in enumerate(texts))]
+    with (scratch / "m.csv").open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(
+            file, delimiter=delimiter, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+        )
+        writer.writerows(row[::-1] if text_first else row for row in rows)
+    assert read(scratch / "m.csv").texts == texts
+
+
+@given(texts=st.lists(st.text('a ",', max_size=5), min_size=1, max_size=8), delimiter=st.sampled_from(",\t"))
+def test_unquoted_rows_are_each_kept_or_rejected(read, scratch, texts, delimiter):
+    rows = [("path", "sentence"), *((f"{n}.mp3", text) for n, text in enumerate(texts))]
+    (scratch / "m.tsv").write_text("\n".join(delimiter.join(row) for row in rows))
+    result = read(scratch / "m.tsv")
+    assert sorted(row.line for row in result.kept + result.rejected) == list(range(2, len(texts) + 2))
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def test_a_workbook_is_read_from_the_sheet_and_row_that_hold_the_header(read, write):
+    header = ["ID", "File", "Transcript", "Duration"]
+    rows = [["007", "a.wav", "NA", 1.5], [], ["b", "b.wav", "nan", datetime.timedelta(seconds=2.25)]]
+    result = read(write("m.xlsx", workbook(About=[["Notes"]], Clips=[["Title"], [], header, *rows])))
+    assert (summary(result), [row.line for row in result.kept]) == (ROWS, [4, 6])
+
+
+def test_a_cell_that_a_spreadsheet_has_changed_is_a_problem(read, write):
+    texts = [7, datetime.date(2024, 1, 2), "#NAME?", "=A1"]
+    result = read(write("m.xlsx", workbook(A=[["file", "text"], *(["a.wav", text] for text in texts)])))
+    assert result.faults == [(2, "wrong_type"), (3, "wrong_type"), (4, "bad_cell"), (5, "bad_cell")]
+
+
+def test_two_sheets_of_utterances_are_not_mixed(read, write):
+    rows = [["file", "text"], ["a.wav", "a"]]
+    with pytest.raises(HarkenError, match="several sheets: 'train', 'test'"):
+        read(write("m.xlsx", workbook(train=rows, test=rows)))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [
+        ("xl/workbook.xml", 20 * 2**20, "past the limit"),
+        ("xl/workbook.xml", 9, "damaged"),
+        ("a.wav", 9, "Unpack"),
+    ],
+)
+def test_a_zip_that_is_no_sound_workbook_is_refused(read, tmp_path, name, size, cause):
+    with zipfile.ZipFile(tmp_path / "m.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, bytes(size))
+    with pytest.raises(HarkenError, match=cause):
+        read(tmp_path / "m.xlsx")
