@@ -44,3 +44,21 @@ def harken_cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def train(harken_cli, tmp_path):
+    """Run `harken train` on a small model and corpus, into `tmp_path`/run."""
+    from small import run_arguments
+
+    return lambda *overrides: harken_cli("train", *run_arguments(tmp_path, *overrides))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run folder, beside its manifests. Barely trained, its model still writes varied text."""
+    from small import run_arguments
+
+    folder = tmp_path_factory.mktemp("trained")
+    assert main(["train", *run_arguments(folder, "optimizer.lr=1e-5")]) == 0
+    return folder / "run"

@@ -26,6 +26,9 @@ class Batch:
         self.seeds = seeds
         """One for each utterance's augmentation. Without them there is none."""
 
+    def without_seeds(self) -> "Batch":
+        return Batch(self.ids, self.inputs, self.targets)
+
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(self.ids, self.inputs.to(device), self.targets, self.seeds)
 

@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The ways in which a command ends early without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,14 @@ class HarkenError(Exception):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+class Interrupted(BaseException):
+    """A signal stopped the work at a safe point."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_status = 128 + signal_number
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

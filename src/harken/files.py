@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """`$HARKEN_CACHE`, or else `harken` in the user's cache folder. Corpora themselves are never written to."""
+    """`$HARKEN_CACHE`, or else `harken` in the user's cache folder. Corpora are never written to."""
     if chosen := os.environ.get("HARKEN_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harken"

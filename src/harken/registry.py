@@ -10,7 +10,7 @@ from harken.errors import HarkenError, suggest
 from harken.spec import Spec
 
 S = TypeVar("S", bound=Spec)
-C = TypeVar("C", bound=type[Spec])
+C = TypeVar("C", bound=Spec)
 
 
 class Registry(Generic[S]):
@@ -20,7 +20,7 @@ class Registry(Generic[S]):
         self._noun = noun
         self._specs: dict[str, Any] = {}
 
-    def register(self, spec_class: C) -> C:
+    def register(self, spec_class: type[C]) -> type[C]:
         """Class decorator: file a spec under the default value of its `kind` field."""
         kind = spec_class.model_fields["kind"].default
         if self._specs.setdefault(kind, spec_class) is not spec_class:
@@ -35,8 +35,8 @@ class Registry(Generic[S]):
 
     def validate(self, values: Any) -> S:
         """The spec that `values` describe. Use it as a pydantic `BeforeValidator` on a field of this sort."""
-        if isinstance(values, tuple(self._specs.values())):
-            return values
+        if isinstance(values, Spec):
+            values = values.model_dump()
         kind = str(values.get("kind") if isinstance(values, Mapping) else values)
         kinds = self._specs if kind in self._specs else self.kinds()
         if kind not in kinds:

@@ -46,6 +46,6 @@ def check_encoder(encoder: Encoder, lengths: Sequence[int] | None = None, tolera
             )
         if not torch.allclose(batched, alone, rtol=tolerance, atol=tolerance):
             raise HarkenError(
-                f"{name} encodes a clip differently beside others (by {float((batched - alone).abs().max()):.2g}), "
-                "so it sees padding. Mask by `inputs.lengths` before every convolution, statistic and attention."
+                f"{name} encodes a clip differently beside others, by {(batched - alone).abs().max():.2g}, "
+                "so it sees padding. Mask by `inputs.lengths` in every convolution, statistic and attention."
             )

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from harken.console import console
-from harken.errors import HarkenError, suggest
+from harken.errors import HarkenError, Interrupted, suggest
 
 # Each name is a module in this package with `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         place = f"{error.filename}: " if error.filename else ""
         console.print(f"Error: {place}{error.strerror}. Mend that and run the command again.", style="red")
         return 2
+    except Interrupted as interruption:
+        return interruption.exit_status
     except KeyboardInterrupt:
         return 130
 

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     outcome = train(recipe, started)
     if outcome.results:
         _print_result(outcome, outcome.results)
-    return 128 + outcome.stopped_by if outcome.stopped_by else 0
+    return 0
 
 
 def _print_result(outcome: "Outcome", results: dict[str, Any]) -> None:

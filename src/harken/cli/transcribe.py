@@ -74,7 +74,7 @@ def _expand(name: str, options: formats.ReadOptions) -> list[_Input]:
 
 
 def _clips(inputs: list[_Input], wanted: InputFormat) -> Iterator[np.ndarray]:
-    """A clip for each input. One that cannot be read gets its `error` set, and an empty clip keeps its place."""
+    """A clip for each input. One that cannot be read gets an `error`, and an empty clip in its place."""
     for item in inputs:
         clip = wanted.silence(0)
         if item.source:

@@ -52,6 +52,8 @@ class Augmenter:
 
 def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
     """Convolve, keeping the loudness. The direct sound stays where it was in time."""
+    if not response.any():
+        return samples
     size = 1 << (len(samples) + len(response)).bit_length()
     wet = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size), size)
     delay = int(np.abs(response).argmax())

@@ -51,7 +51,7 @@ def screen(
     reject_reason: Callable[[int, Sequence[int]], Rejection | None],
     limits: tuple[float, float | None],
 ) -> Screening:
-    """Ask the model about each row at its shortest and its longest, which are its fastest and slowest speeds."""
+    """Ask the model about each row. `extremes` are the rows' lengths at the fastest and the slowest speed."""
     min_seconds, max_seconds = limits
     rejected = {}
     num_tokens = np.zeros(len(corpus), np.int32)

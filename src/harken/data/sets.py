@@ -85,8 +85,6 @@ def _audit(path: Path, options: ReadOptions) -> Audit:
     checked = audit(path, options)
     for warning in checked.warnings:
         log.warning(f"{path.name}: {warning}")
-    if not len(checked.corpus) and not checked.problems:
-        raise HarkenError(f"{path} has no rows. Give a corpus with at least one utterance.")
     return checked
 
 
@@ -99,7 +97,7 @@ def _report_overlap(train: Corpus, other: Corpus, split: str, *, refuse: bool) -
     if shared.audio:
         first, second = shared.audio[0]
         fact = (
-            f"The audio of {len(shared.audio)} {split} utterances is also in the training data, so the {split} "
+            f"The audio of {len(shared.audio)} {split} utterances is also in the training data, so their "
             f"score would be too good. The first is {second.file}:{second.line}, which equals "
             f"{first.file}:{first.line}."
         )
@@ -108,6 +106,6 @@ def _report_overlap(train: Corpus, other: Corpus, split: str, *, refuse: bool) -
         log.warning(fact)
     if shared.speakers:
         log.warning(
-            f"{len(shared.speakers)} of the {split} speakers, such as '{shared.speakers[0]}', are also in the "
-            "training data. Expect a worse score on new voices."
+            f"{len(shared.speakers)} of the {split} speakers, such as '{shared.speakers[0]}', are also in "
+            "the training data. Expect a worse score on new voices."
         )

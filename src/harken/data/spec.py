@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from harken.data import corpora, formats
+from harken.data.formats.manifests import split_of
+from harken.errors import HarkenError
 from harken.text.normalizers import Normalizer
 
 
@@ -58,10 +60,6 @@ class DataSpec(formats.ReadOptions):
             raise ValueError("there is nothing to train on. Set data.train=PATH, or data=NAME.")
         if self.train and self.root:
             raise ValueError("root is the folder of a named corpus, and has no effect beside train. Set one.")
-        if self.weights and len(self.weights) != max(1, len(self.train)):
-            raise ValueError(
-                f"weights has {len(self.weights)} entries. Give one for each path in data.train."
-            )
         return self
 
     @property
@@ -69,15 +67,20 @@ class DataSpec(formats.ReadOptions):
         return "+".join(self.train) or str(self.corpus)
 
     def locate(self) -> SetPaths:
-        """Where each set is, after any download. A folder that holds splits supplies those not set by hand."""
-        if self.train:
-            found = {name: _splits_of(path) for name, path in self.train.items()}
-        else:
-            found = {self.name: corpora.locate(self.name, self.root)}
-        paths = {
-            split: {name: splits[split] for name, splits in found.items() if split in splits}
-            for split in ("train", "dev", "test")
-        }
+        """Where each set is, after any download. A folder of splits supplies those not set by hand."""
+        paths: SetPaths = {"train": {}, "dev": {}, "test": {}}
+        sources = {name: _parts_of(path) for name, path in self.train.items()}
+        for name, parts in (sources or {self.name: corpora.locate(self.name, self.root)}).items():
+            for part, path in parts.items():
+                split = split_of(part)
+                if split is None:
+                    raise HarkenError(
+                        f"{path} is named for no split. Set data.train, data.dev and data.test."
+                    )
+                paths[split][name if part == split else f"{name}-{part}"] = path
+        if self.weights and len(self.weights) != len(paths["train"]):
+            listed = ", ".join(map(str, paths["train"].values()))
+            raise HarkenError(f"data.weights must have one entry for each of: {listed}.")
         return paths | {"dev": self.dev or paths["dev"], "test": self.test or paths["test"]}
 
     @property
@@ -85,6 +88,6 @@ class DataSpec(formats.ReadOptions):
         return formats.ReadOptions(**{key: getattr(self, key) for key in formats.ReadOptions.model_fields})
 
 
-def _splits_of(path: Path) -> dict[str, Path]:
-    splits = formats.splits(path.expanduser())
-    return splits if "train" in splits else {"train": path}
+def _parts_of(path: Path) -> dict[str, Path]:
+    parts = formats.splits(path)
+    return parts if "train" in map(split_of, parts) else {"train": path}

@@ -12,7 +12,7 @@ from harken.scoring import Transcript
 def decode_corpus(
     recognizer: Recognizer, clips: Clips, batch_seconds: float, show_bar: bool = False
 ) -> list[Transcript]:
-    """A transcript for every row, in order. In a process group, the ranks share the work and all get the whole."""
+    """A transcript for every row, in order. Ranks share the work, and each gets the whole result."""
     corpus = clips.corpus
     rank, num_ranks = ranks.position()
     rows = np.argsort(-corpus.seconds, kind="stable")[rank::num_ranks].tolist()

@@ -57,7 +57,7 @@ class CtcModel(Model):
             return Rejection(
                 "text_too_long",
                 f"The text needs {needed} frames, but {seconds:.2f} s of audio give {num_frames}. Check that "
-                "the two belong together, or lower encoder.subsampling.factor, or raise tokenizer.vocab_size.",
+                "the two belong together, lower encoder.subsampling.factor, or raise tokenizer.vocab_size.",
             )
         return None
 

@@ -52,7 +52,8 @@ class SelfAttention(nn.Module):
             bias = self.relative(frames.with_data(queries).grid())
             queries = queries + self.relative.content_bias.to(queries.dtype)
         dropout = self.dropout if self.training else 0.0
-        mixed = attend(*(frames.with_data(part) for part in (queries, keys, values)), bias, dropout)
+        like = frames.with_data
+        mixed = attend(like(queries), like(keys), like(values), bias, dropout)
         return self.output(mixed.data.flatten(-2))
 
 

@@ -44,15 +44,17 @@ class BidirectionalLstm(nn.Module):
         self.lstm = nn.LSTM(dim, dim // 2, batch_first=True, bidirectional=True)
 
     def forward(self, frames: Frames) -> Tensor:
-        grid = frames.grid()
-        if isinstance(frames, Packed):
-            # torch cannot pack an empty row, so it gets one step that is dropped afterwards.
-            lengths = frames.lengths.clamp(min=1)
-            packed = pack_padded_sequence(grid, lengths, batch_first=True, enforce_sorted=False)
-            return frames.from_grid(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0]).data
-        return self._on_grid(grid, frames.mask)
+        # On a CPU, torch's packed kernel takes about five times as long as its dense one.
+        if isinstance(frames, Packed) and frames.data.is_cuda:
+            return frames.from_grid(self.run_packed(frames.grid(), frames.lengths)).data
+        return frames.from_grid(self.run_dense(frames.grid(), frames.mask)).data
 
-    def _on_grid(self, grid: Tensor, mask: Tensor) -> Tensor:
+    def run_packed(self, grid: Tensor, lengths: Tensor) -> Tensor:
+        # torch cannot pack an empty row, so it gets one step that is dropped afterwards.
+        packed = pack_padded_sequence(grid, lengths.clamp(min=1), batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0]
+
+    def run_dense(self, grid: Tensor, mask: Tensor) -> Tensor:
         """Run both directions forwards, one over reversed rows, so that padding always comes last."""
         steps = torch.arange(grid.shape[1], device=grid.device)
         reverse = torch.where(mask, mask.sum(1, keepdim=True) - 1 - steps, steps)[..., None]

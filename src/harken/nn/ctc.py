@@ -30,7 +30,7 @@ def ctc_loss(log_probs: Padded, targets: Padded, blank: int, ids: Sequence[str])
             )
         if frames_needed(tokens) > num_frames:
             raise HarkenError(
-                f"Utterance '{name}' needs {frames_needed(tokens)} frames for its text, but has {num_frames}. "
+                f"Utterance '{name}' needs {frames_needed(tokens)} frames, but has {num_frames}. "
                 "Leave it out, or subsample less."
             )
     scores = log_probs.data.float().transpose(0, 1)

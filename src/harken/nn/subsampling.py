@@ -41,12 +41,13 @@ class Subsampler(nn.Module):
         for stage in range(spec.factor.bit_length() - 1):
             separable = spec.kind == "depthwise" and stage > 0
             groups = width if separable else 1
-            self.convolutions.append(nn.Conv2d(channels, width, kernel, 2, padding, groups=groups))
+            strided = nn.Conv2d(channels, width, kernel, 2, padding, groups=groups)
+            self.convolutions.append(_keep_variance(strided, "linear" if separable else "relu"))
             if separable:
-                self.convolutions.append(nn.Conv2d(width, width, 1))
+                self.convolutions.append(_keep_variance(nn.Conv2d(width, width, 1), "relu"))
             self.convolutions.append(nn.ReLU(inplace=True))
             channels, bands = width, (bands + 1) // 2
-        self.projection = nn.Linear(channels * bands, output_dim)
+        self.projection = _keep_variance(nn.Linear(channels * bands, output_dim), "linear")
 
     def output_lengths(self, num_frames: Tensor) -> Tensor:
         return num_frames // self.factor
@@ -72,3 +73,11 @@ class Subsampler(nn.Module):
         """(rows, time, dim) to (rows, less time, channels * bands), channels-last throughout for speed."""
         image = grid[..., None] if self.spectral else grid[:, :, None]
         return self.convolutions(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(2)
+
+
+def _keep_variance(layer: nn.Conv2d | nn.Linear, activation: Literal["linear", "relu"]) -> nn.Module:
+    """torch's default shrinks the signal in each layer, so the blocks would start on little but biases."""
+    nn.init.kaiming_normal_(layer.weight, nonlinearity=activation)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer

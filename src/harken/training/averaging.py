@@ -21,15 +21,13 @@ class Averaging(StepCallback):
 
     @torch.no_grad()
     def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
+        if not self._share:
+            return
         weights = self._trained()
-        if self._share * module.steps_done <= 1:
-            self._average = {}  # So far the average is the weights themselves.
-        elif not self._average:
-            self._average = {name: weight.clone() for name, weight in weights.items()}
-        else:
-            self._average = {name: self._average[name].to(module.device) for name in weights}
-            rate = 1 / (self._share * module.steps_done)
-            torch._foreach_lerp_(list(self._average.values()), list(weights.values()), rate)
+        start = self._average or {name: weight.clone() for name, weight in weights.items()}
+        self._average = {name: start[name].to(module.device) for name in weights}
+        rate = min(1, 1 / (self._share * module.steps_done))
+        torch._foreach_lerp_(list(self._average.values()), list(weights.values()), rate)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

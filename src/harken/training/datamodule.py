@@ -2,9 +2,10 @@
 
 import os
 import signal
-from typing import cast
+from typing import Literal, cast
 
 from lightning import LightningDataModule, Trainer
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
 from harken.data.loading import Share, StepLoader
@@ -29,10 +30,12 @@ class SpeechData(LightningDataModule):
         )
 
 
-def default_workers(on_gpu: bool, num_devices: int) -> int:
-    """On a CPU a worker would take a core from the model."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(8, max(1, cores // num_devices - 1)) if on_gpu else 0
+def count_workers(setting: int | Literal["auto"], trainer: Trainer) -> int:
+    if setting != "auto":
+        return setting
+    if trainer.strategy.root_device.type == "cpu":
+        return 0  # A worker would take a core from the model.
+    return min(8, suggested_max_num_workers(trainer.num_devices))
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:

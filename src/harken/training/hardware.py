@@ -5,6 +5,7 @@ import logging
 import platform
 import warnings
 from pathlib import Path
+from typing import Literal
 
 import torch
 from lightning import Trainer
@@ -20,7 +21,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, so every step would fault its activations in again."""
+    """glibc gives large blocks back at once, so each step would fault its activations in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
@@ -56,7 +57,7 @@ def build_trainer(spec: TrainerSpec, folder: Path) -> Trainer:
         raise HarkenError(f"This machine cannot run trainer.devices={spec.devices}: {error}") from None
 
 
-def _default_precision(on_gpu: bool) -> str:
+def _default_precision(on_gpu: bool) -> Literal["32-true", "bf16-mixed", "16-mixed"]:
     if not on_gpu:
         return "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
@@ -68,6 +69,4 @@ def _quieten_lightning() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-    warnings.filterwarnings(
-        "ignore", message=".*Experiment logs directory|.*is supported for historical reasons"
-    )
+    warnings.filterwarnings("ignore", message="Total length of|.*is supported for historical reasons")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 
 from harken.batch import Batch
@@ -47,8 +47,12 @@ class SpeechModule(LightningModule):
         self.model, self.experiment, self.max_steps = model, experiment, max_steps
         self.automatic_optimization = False
         self.steps_done = 0
+        self.callbacks: list[Callback] = []
         # Stands in for the token count until that is known, which keeps fp16 gradients in range.
         self._loss_divisor = experiment.batch.seconds
+
+    def configure_callbacks(self) -> list[Callback]:
+        return self.callbacks
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.experiment.optimizer.build(self.model)
@@ -57,6 +61,8 @@ class SpeechModule(LightningModule):
         self.model.train()
 
     def training_step(self, share: Share, _index: int) -> None:
+        schedule = self.experiment.schedule
+        masks = schedule.mask_in_warmup or self.steps_done >= schedule.warmup(self.max_steps)
         loss_sum, count = torch.zeros((), device=self.device), 0
         for batch in share.batches:
             with (
@@ -64,7 +70,7 @@ class SpeechModule(LightningModule):
                 explaining_memory(batch.ids, self.experiment),
             ):
                 self._seed_dropout(batch)
-                loss = self.model(batch)
+                loss = self.model(batch if masks else batch.without_seeds())
                 with self._full_precision():
                     self.manual_backward(loss.sum * (share.weight / self._loss_divisor))
             loss_sum += share.weight * loss.sum.detach()

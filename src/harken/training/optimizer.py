@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from harken.models import Model
 from harken.spec import Spec
+from harken.training.newton_schulz import orthogonalize
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -84,7 +85,7 @@ class Muon(torch.optim.Optimizer):
             self._state(params, "exp_avg", torch.zeros_like),
             self._state(params, "exp_avg_sq", torch.zeros_like),
             [],
-            # torch restores the key "step" to the host, and any other to the weight's device, as fusing needs.
+            # Not "step", which torch would restore to the host. Fusing needs it on the weight's device.
             self._state(params, "steps", lambda weight: weight.new_zeros(())),
             fused=True,
             amsgrad=False,
@@ -105,15 +106,3 @@ class Muon(torch.optim.Optimizer):
 
 def _grads(params: list[Tensor]) -> list[Tensor]:
     return [weight.grad for weight in params if weight.grad is not None]
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Push the singular values of (count, rows, columns) towards 1, by five Newton-Schulz steps."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    fast_bf16 = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    x = matrices.mT if tall else matrices
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(torch.bfloat16 if fast_bf16 else x.dtype)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if tall else x).to(matrices.dtype)

@@ -108,10 +108,9 @@ def _input_format(saved: SavedModel) -> InputFormat:
 
 def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[SavedModel, Screening]:
     """The first process to arrive does the work. Other ranks, and a resumed run, read its result."""
-    decisive = {"tokenizer": True, "encoder": True, "model": True, "augment": {"speeds"}}
-    settings = experiment.model_dump_json(
-        include=decisive | {"data": {"normalizer", "min_seconds", "max_seconds"}}
-    )
+    data = experiment.data
+    specs = experiment.tokenizer, experiment.architecture, data.normalizer
+    settings = repr((specs, experiment.augment.speeds, data.min_seconds, data.max_seconds))
     store.mkdir(parents=True, exist_ok=True)
     folder = store / hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
     with filelock.FileLock(store / ".lock"):
@@ -136,6 +135,6 @@ def _report_losses(
     if left_out:
         require_enough(split, left_out, kept_seconds, max_share, f"{file} lists them all.")
         log.warning(
-            f"{len(left_out)} of {len(left_out) + len(kept_seconds)} {split} rows have errors and are left out; "
-            f"{file} lists them all.\n{describe_losses(left_out)}"
+            f"{len(left_out)} of {len(left_out) + len(kept_seconds)} {split} rows have errors and are "
+            f"left out; {file} lists them all.\n{describe_losses(left_out)}"
         )

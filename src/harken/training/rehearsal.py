@@ -12,8 +12,6 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from harken.batch import Batch
-from harken.data.clips import Clips
-from harken.data.loading import StepLoader
 from harken.data.plan import Draws
 from harken.errors import HarkenError
 from harken.inference.model_folder import SavedModel
@@ -21,6 +19,7 @@ from harken.inference.recognizer import Recognizer
 from harken.scoring import Transcript, score
 from harken.testing import check_encoder
 from harken.training.module import SpeechModule, explaining_memory
+from harken.training.preparation import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +27,9 @@ _STATE_COPIES = 3  # The optimizer's two moments, and the average.
 
 
 class Rehearsal(Callback):
-    def __init__(
-        self, saved: SavedModel, loader: StepLoader, num_tokens: np.ndarray, scored: list[Clips], folder: Path
-    ) -> None:
-        self._saved, self._loader, self._num_tokens = saved, loader, num_tokens
-        self._scored, self._folder = scored, folder
+    def __init__(self, prepared: Prepared, folder: Path) -> None:
+        self._saved, self._loader, self._num_tokens = prepared.saved, prepared.loader, prepared.num_tokens
+        self._scored, self._folder = [*prepared.dev.values(), *prepared.test.values()], folder
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, started = cast(SpeechModule, pl_module), time.monotonic()
@@ -48,9 +45,7 @@ class Rehearsal(Callback):
         for buffer, before in buffers:
             buffer.copy_(before)
         model.train()
-        log.info(
-            f"Rehearsed the worst batches, decoding, saving and reloading in {time.monotonic() - started:.1f} s."
-        )
+        log.info(f"Rehearsed the worst batches, decoding and saving in {time.monotonic() - started:.1f} s.")
 
     def _train_on_worst_batches(self, trainer: Trainer, module: SpeechModule) -> None:
         weights = {
@@ -108,5 +103,5 @@ class Rehearsal(Callback):
         for name, value in self._saved.model.state_dict().items():
             if not torch.equal(value.cpu(), reloaded[name]):
                 raise HarkenError(
-                    f"The weight {name} changes when it is saved and loaded. Check the disk of {self._folder}."
+                    f"{name} changes when it is saved and loaded. Check the disk of {self._folder}."
                 )

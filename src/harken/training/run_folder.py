@@ -14,7 +14,7 @@ import yaml
 from harken.data.screening import LeftOut
 from harken.errors import HarkenError
 from harken.files import replacing
-from harken.training.checkpoints import list_checkpoints
+from harken.training.checkpoints import list_checkpoints, newest_whole_checkpoint, step_of
 from harken.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.prepared = path / "prepared"
+        self.hypotheses = path / "hypotheses"
         self.metrics = path / "metrics.csv"
         self.results = path / "results.json"
         self.left_out = path / "left_out.jsonl"
@@ -83,10 +84,10 @@ class RunFolder:
             handler.close()
             lock.release()
 
-    def require_same(self, experiment: Experiment, fingerprints: Mapping[str, Any]) -> int | None:
-        """The length of the run that the folder holds, if any. Settings or data other than its own are refused."""
-        if not (list_checkpoints(self.checkpoints) or self.results.exists() or self.model.exists()):
-            return None  # Whatever started here left nothing to lose.
+    def require_same(self, experiment: Experiment, fingerprints: Mapping[str, Any]) -> None:
+        """Refuse settings or data other than those of the run that the folder holds."""
+        if not self._holds_work():
+            return
         saved = self._read(self._identity)
         # Through today's specs, so that a setting added since then takes its default.
         before, now = _binding(Experiment.parse(saved["settings"], str(self._identity))), _binding(experiment)
@@ -101,10 +102,35 @@ class RunFolder:
             if saved["fingerprints"][split] != fingerprint
         ]
         if differences:
-            self.refuse(differences)
-        return int(saved["max_steps"])
+            self._refuse(*differences)
 
-    def refuse(self, differences: Sequence[str]) -> None:
+    def is_finished(self, max_steps: int) -> bool:
+        results = self.read_results()
+        return results is not None and results["steps"] == max_steps
+
+    def starting_point(self, max_steps: int) -> Path | None:
+        """The checkpoint from which to go on to `max_steps`, or None to start from the beginning."""
+        if not self._holds_work():
+            return None
+        planned, checkpoint = (
+            self._read(self._identity)["max_steps"],
+            newest_whole_checkpoint(self.checkpoints),
+        )
+        if max_steps < planned:
+            self._refuse(f"  trainer.max_steps: {planned} there, {max_steps} now")
+        if self.results.exists() and not checkpoint:
+            self._refuse(f"  it finished at step {planned}, and has no checkpoint to extend it from")
+        if max_steps > planned:
+            log.info(f"Extending the run from {planned:,} to {max_steps:,} steps. Its schedule is stretched.")
+        if checkpoint:
+            log.info(f"Resuming from step {step_of(checkpoint):,}.")
+        return checkpoint
+
+    def _holds_work(self) -> bool:
+        """If not, whatever started here left nothing to lose."""
+        return bool(list_checkpoints(self.checkpoints)) or self.results.exists() or self.model.exists()
+
+    def _refuse(self, *differences: str) -> None:
         lines = [f"{self.path} holds a different run:", *differences]
         raise HarkenError("\n".join([*lines, "Choose another run_dir, or restore these to resume that run."]))
 

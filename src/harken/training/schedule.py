@@ -13,6 +13,8 @@ class ScheduleSpec(Spec):
     warmup_share: float = Field(0.1, ge=0, lt=1)
     warmup_steps: NonNegativeInt | None = None
     """When set, it takes the place of `warmup_share`."""
+    mask_in_warmup: bool = False
+    """Whether SpecAugment acts in the warm-up too. Masks delay the moment when CTC first finds alignments."""
     decay: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
 
     def warmup(self, max_steps: int) -> int:
@@ -20,8 +22,8 @@ class ScheduleSpec(Spec):
             return round(self.warmup_share * max_steps)
         if self.warmup_steps > max_steps:
             raise HarkenError(
-                f"schedule.warmup_steps={self.warmup_steps} is longer than the run, which has {max_steps} steps, "
-                "so the learning rate would never reach its peak. Lower it, or raise trainer.max_steps."
+                f"schedule.warmup_steps={self.warmup_steps} is longer than the run, which has {max_steps} "
+                "steps, so the learning rate would never peak. Lower it, or raise trainer.max_steps."
             )
         return self.warmup_steps
 

@@ -13,9 +13,9 @@ from harken.inference.evaluation import decode_corpus
 from harken.inference.model_folder import SavedModel
 from harken.inference.recognizer import Recognizer
 from harken.scoring import Score, Transcript, score
-from harken.text.normalizers import Normalizer
 from harken.training.averaging import Averaging
 from harken.training.callback import StepCallback
+from harken.training.experiment import Experiment
 from harken.training.module import SpeechModule
 
 
@@ -28,9 +28,8 @@ class Evaluation:
     by_set: dict[str, Score]
 
     @classmethod
-    def of(
-        cls, recognizer: Recognizer, sets: Mapping[str, Clips], normalizer: Normalizer, batch_seconds: float
-    ) -> "Evaluation":
+    def of(cls, recognizer: Recognizer, sets: Mapping[str, Clips], experiment: Experiment) -> "Evaluation":
+        normalizer, batch_seconds = experiment.validation.normalizer, experiment.batch.device_seconds
         training = recognizer.model.training
         recognizer.model.eval()
         transcripts = {name: decode_corpus(recognizer, clips, batch_seconds) for name, clips in sets.items()}
@@ -65,9 +64,7 @@ class Validation(StepCallback):
             return
         with self._averaging.applied():
             recognizer = Recognizer(module.model, self._saved.tokenizer)
-            self.latest = Evaluation.of(
-                recognizer, self._sets, spec.normalizer, module.experiment.batch.device_seconds
-            )
+            self.latest = Evaluation.of(recognizer, self._sets, module.experiment)
             # A tie goes to the later weights, which have seen more.
             if self.latest.total.mixed_error_rate <= self._best_rate:
                 self.best_step, self._best_rate = step, self.latest.total.mixed_error_rate

@@ -64,6 +64,6 @@ class Watchdog(Callback):
         log.debug(f"The utterances of step {step}: {', '.join(ids)}")
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise HarkenError(
-                f"{self._skips_in_a_row} steps in a row were skipped, up to step {step}, so the run has diverged. "
-                "Start one with a lower optimizer.lr, or with trainer.precision=32."
+                f"{self._skips_in_a_row} steps in a row were skipped, up to step {step}, so the run has "
+                "diverged. Start one with a lower optimizer.lr, or with trainer.precision=32."
             )

@@ -1,0 +1,23 @@
+# An image for training on NVIDIA GPUs. torch's wheels bring the CUDA libraries; the host brings the driver.
+FROM python:3.11-slim-bookworm
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    HARKEN_CACHE=/workspace/.cache/harken \
+    TORCHINDUCTOR_CACHE_DIR=/workspace/.cache/torchinductor
+
+# torch is most of the image, so it has a layer of its own that changes to Harken leave alone.
+WORKDIR /opt/harken
+COPY constraints.txt .
+# constraints.txt pins the versions.
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint constraints.txt torch torchaudio
+
+COPY pyproject.toml README.md LICENSE ./
+COPY configs configs
+COPY recipes recipes
+COPY src src
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+WORKDIR /workspace
+ENTRYPOINT ["harken"]
+CMD ["--help"]

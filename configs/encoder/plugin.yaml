@@ -1,0 +1,2 @@
+# An encoder from a plug-in, with none of the native ones' settings. Name it with encoder.kind=.
+kind: ???

@@ -1,0 +1,94 @@
+"""Puts the module, the datamodule and the callbacks together, trains, and scores the result."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning import Trainer
+
+from harken.data.clips import Clips
+from harken.errors import Interrupted
+from harken.inference.recognizer import Recognizer
+from harken.scoring import write_transcripts
+from harken.training.averaging import Averaging
+from harken.training.checkpoints import Checkpoints
+from harken.training.datamodule import SpeechData
+from harken.training.experiment import Experiment
+from harken.training.module import SpeechModule
+from harken.training.preparation import Prepared
+from harken.training.progress import Reporter
+from harken.training.rehearsal import Rehearsal
+from harken.training.run_folder import RunFolder
+from harken.training.validation import Evaluation, Validation
+from harken.training.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    experiment: Experiment
+    max_steps: int
+    prepared: Prepared
+    folder: RunFolder
+    trainer: Trainer
+
+    def run(self, checkpoint: Path | None, num_workers: int, started: float) -> None:
+        experiment, prepared, folder, trainer = self.experiment, self.prepared, self.folder, self.trainer
+        self._announce()
+        module = SpeechModule(prepared.saved.model, experiment, self.max_steps)
+        watchdog = Watchdog(folder, len(prepared.num_tokens), experiment.data.max_lost_share)
+        averaging = Averaging(module.model, experiment.averaging.share)
+        validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
+        checkpoints = Checkpoints(folder.checkpoints, started)
+        rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation)
+        # In this order, a checkpoint holds all that the others made of its step.
+        module.callbacks = [rehearsal, watchdog, averaging, validation, reporter, checkpoints]
+        trainer.fit(module, SpeechData(prepared.loader, num_workers), ckpt_path=checkpoint, weights_only=True)
+        if checkpoints.stopped_by:
+            log.info(f"Stopped and saved at step {module.steps_done:,}. The same command resumes the run.")
+            raise Interrupted(checkpoints.stopped_by)
+
+        validation.restore_best()
+        module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
+        dev, test = self._score("dev", prepared.dev), self._score("test", prepared.test)
+        if trainer.is_global_zero:
+            prepared.saved.save(folder.model)
+            counts = {
+                "steps": self.max_steps,
+                "best_step": validation.best_step,
+                "skipped_steps": watchdog.skipped_steps,
+                "parameters": self._num_parameters,
+                "train_seconds": round(checkpoints.train_seconds, 1),
+            }
+            folder.write_results(counts | {"dev": dev, "test": test})
+
+    @property
+    def _num_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.prepared.saved.model.parameters())
+
+    def _announce(self) -> None:
+        experiment, saved, trainer = self.experiment, self.prepared.saved, self.trainer
+        log.info(
+            f"Model: {experiment.encoder.kind} with {experiment.model.kind}, size {experiment.size}, "
+            f"{self._num_parameters:,} parameters, {1000 * saved.model.encoder.frame_seconds:.0f} ms frames, "
+            f"{saved.tokenizer.vocab_size} {experiment.tokenizer.kind} tokens."
+        )
+        epochs = self.max_steps / self.prepared.loader.plan.steps_per_epoch
+        log.info(
+            f"Run: {self.max_steps:,} steps of {experiment.batch.seconds:g} s ({epochs:.3g} epochs) with "
+            f"{experiment.optimizer.kind}, on {trainer.world_size} x {trainer.strategy.root_device.type} "
+            f"in {trainer.precision}, into {experiment.folder}."
+        )
+
+    def _score(self, split: str, sets: dict[str, Clips]) -> dict[str, Any] | None:
+        if not sets:
+            return None
+        recognizer = Recognizer(self.prepared.saved.model, self.prepared.saved.tokenizer)
+        evaluation = Evaluation.of(recognizer, sets, self.experiment)
+        for name, transcripts in evaluation.transcripts.items():
+            log.info(f"{split:<6}{name}: {evaluation.by_set[name]}")
+            if self.trainer.is_global_zero:
+                write_transcripts(self.folder.hypotheses / f"{split}-{name}.jsonl", transcripts)
+        return evaluation.as_dict()

@@ -1,0 +1,117 @@
+import csv
+import json
+import os
+import signal
+
+import filelock
+import pytest
+import torch
+from small import demo_rows, final_weights, write_jsonl
+
+from harken.training.module import SpeechModule
+
+HARD = "trainer.max_steps=12", "encoder.dropout=0.2", "batch.device_seconds=4", "averaging.share=0.5"
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Actions to take once, by the number of steps done."""
+    actions, training_step = {}, SpeechModule.training_step
+
+    def step(self, share, index):
+        actions.pop(self.steps_done, lambda: None)()
+        training_step(self, share, index)
+
+    monkeypatch.setattr(SpeechModule, "training_step", step)
+    return actions
+
+
+def kill():
+    raise Killed
+
+
+def curve(run):
+    rows = csv.DictReader((run / "metrics.csv").read_text().splitlines())
+    return [(row["step"], row["loss"], row["dev_wer"]) for row in rows]
+
+
+def test_a_run_broken_again_and_again_ends_as_an_unbroken_one(train, before_step, tmp_path):
+    settings = *HARD, "validation.every_steps=4", "checkpoint.every_steps=2"
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    train(*settings, f"run_dir={unbroken}")
+    before_step.update({5: kill, 6: lambda: os.kill(os.getpid(), signal.SIGTERM), 11: kill})
+    with pytest.raises(Killed):
+        train(*settings)
+    stopped = train(*settings, "data.num_workers=1")
+    assert (stopped.status, "saved at step 7" in stopped.err) == (128 + signal.SIGTERM, True)
+    with pytest.raises(Killed):
+        train(*settings)
+    damaged = run / "checkpoints/step-000010.ckpt"
+    damaged.write_bytes(damaged.read_bytes()[:-2000])
+    finished = train(*settings)
+    assert "step-000010.ckpt is damaged" in finished.err
+    assert "Resuming from step 8" in finished.err
+    torch.testing.assert_close(final_weights(run), final_weights(unbroken), rtol=0, atol=0)
+    assert (run / "model/model.safetensors").read_bytes() == (
+        unbroken / "model/model.safetensors"
+    ).read_bytes()
+    assert curve(run) == curve(unbroken)
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(train, before_step, monkeypatch):
+    def full(checkpoint, stream):
+        stream.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        before_step[3] = lambda: patch.setattr(torch, "save", full)
+        outcome = train("checkpoint.every_steps=2")
+    assert (outcome.status, "No space left" in outcome.err) == (2, True)
+    assert "Resuming from step 2" in train().err
+
+
+def test_a_run_that_died_in_its_final_test_only_repeats_that(train, tmp_path):
+    train()
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    (tmp_path / "run/results.json").unlink()
+    assert train().status == 0
+    assert json.loads((tmp_path / "run/results.json").read_text())["test"] == results["test"]
+
+
+def test_a_finished_run_is_kept_and_can_be_extended(train, tmp_path):
+    train()
+    file = tmp_path / "run/results.json"
+    before = file.read_text()
+    assert "already finished" in train().err
+    assert file.read_text() == before
+    assert "Extending the run from 4 to 6 steps" in train("trainer.max_steps=6").err
+    assert json.loads(file.read_text())["train_seconds"] > json.loads(before)["train_seconds"] - 1
+    assert [step for step, *_ in curve(tmp_path / "run")] == list("123456")
+    assert "trainer.max_steps: 6 there, 4 now" in train().err
+
+
+def test_other_settings_or_data_are_refused_with_the_difference(train, tmp_path):
+    train()
+    outcome = train("seed=2", "optimizer.lr=0.5", "data.num_workers=1")
+    assert outcome.status == 2
+    assert "seed: 1 there, 2 now" in outcome.err
+    assert "optimizer.lr:" in outcome.err
+    assert "num_workers" not in outcome.err
+    rows = demo_rows(24)
+    write_jsonl(tmp_path / "train.jsonl", [rows[0] | {"text": rows[1]["text"]}, *rows[1:]])
+    assert "data.train: other utterances" in train().err
+
+
+def test_two_runs_cannot_share_a_folder(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    with filelock.FileLock(tmp_path / "run/.lock"):
+        assert "Another run is using" in train().err
+
+
+def test_files_that_harken_did_not_write_are_never_replaced(train, tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    assert "Harken did not write it" in train().err
