@@ -13,3 +13,7 @@ batch:
   seconds: auto
 trainer:
   max_steps: auto
+pace:
+  batch_seconds: [[1, 30], [5, 60], [100, 600], [1000, 2000]]
+  epochs: [[0.4, 22], [0.7, 34], [100, 100]]
+  min_steps: 600

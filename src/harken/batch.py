@@ -1,10 +1,15 @@
 """What a model is given to learn from."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
 from harken.sequences import Padded
+
+Languages = Sequence[str | None]
+"""What each utterance's row says about its language."""
 
 
 class Batch:
@@ -14,7 +19,14 @@ class Batch:
     """
 
     def __init__(
-        self, ids: Sequence[str], inputs: Padded, targets: Padded, seeds: Sequence[int] | None = None
+        self,
+        ids: Sequence[str],
+        inputs: Padded,
+        targets: Padded,
+        seeds: Sequence[int] | None = None,
+        *,
+        languages: Languages | None = None,
+        keys: Sequence[Hashable] | None = None,
     ) -> None:
         if not len(ids) == len(inputs) == len(targets):
             raise ValueError(f"{len(ids)} ids, {len(inputs)} inputs and {len(targets)} targets do not match.")
@@ -25,12 +37,20 @@ class Batch:
         """Token ids. They stay on the host, where they can be checked without waiting for the device."""
         self.seeds = seeds
         """One for each utterance's augmentation. Without them there is none."""
+        self.languages = languages or [None] * len(ids)
+        self.keys = keys
+        """Equal keys mean equal inputs. There are none when a clip never returns unchanged."""
 
     def without_seeds(self) -> "Batch":
-        return Batch(self.ids, self.inputs, self.targets)
+        return self._with(seeds=None)
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(self.ids, self.inputs.to(device), self.targets, self.seeds)
+        return self._with(inputs=self.inputs.to(device))
 
     def pin_memory(self) -> "Batch":
-        return Batch(self.ids, self.inputs.pin_memory(), self.targets, self.seeds)
+        return self._with(inputs=self.inputs.pin_memory())
+
+    def _with(self, **changes: Any) -> "Batch":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed

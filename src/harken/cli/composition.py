@@ -17,7 +17,11 @@ from harken.errors import HarkenError, suggest
 from harken.training.recipe import Recipe
 
 _LENGTH = "max_steps", "max_epochs"
-_PATHS = "run_dir", "data.root", "augment.noise", "augment.reverb", "data.train", "data.dev", "data.test"
+_PATHS = (
+    *("run_dir", "data.root", "augment.noise", "augment.reverb", "data.train", "data.dev", "data.test"),
+    *("init_from", "encoder.source", "model.llm.source"),
+)
+_SHORTHANDS = {"llm": "model.llm.source", "projector": "model.projector.kind"}
 
 
 def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> Recipe:
@@ -44,7 +48,13 @@ def _sort_overrides(overrides: Sequence[str], catalogue: Catalogue) -> tuple[dic
     choices, values = {}, {}
     for override in overrides:
         key, equals, value = override.partition("=")
-        name = key.lstrip("+")
+        name = _SHORTHANDS.get(key.lstrip("+"), key.lstrip("+"))
+        if (
+            name == "encoder"
+            and value not in catalogue.groups[name]
+            and ("/" in value or Path(value).is_dir())
+        ):
+            choices[name], name = "pretrained", "encoder.source"
         if key.startswith("~"):
             values[key] = override
         elif not equals or not name:
@@ -66,7 +76,11 @@ def _sort_overrides(overrides: Sequence[str], catalogue: Catalogue) -> tuple[dic
 
 def _quoted_if_needed(key: str, value: str) -> str:
     """Hydra's grammar refuses much that a path may hold, and reads the name `007` as a number."""
-    if value == "null" or value.startswith(("'", '"', "${", "{")):
+    if (
+        value == "null"
+        or value.startswith(("'", '"', "${"))
+        or (value[:1] + value[-1:] == "{}" and "{audio}" not in value)
+    ):
         return value
     if value.startswith("[") and value.endswith("]"):
         if _parses(value) and key not in _PATHS:

@@ -4,8 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-import harken
-from harken.cli.decoding import add_model_arguments
+from harken.cli.decoding import add_model_arguments, load_recognizer
 from harken.cli.options import add_read_options, read_options
 from harken.cli.score import add_normalizer_options, normalizer_from
 from harken.data.clips import Clips
@@ -26,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from harken.inference.evaluation import decode_corpus  # Loads torch, which `--help` does without.
 
     normalizer = normalizer_from(arguments)
-    recognizer = harken.load(arguments.model, arguments.device)
+    recognizer = load_recognizer(arguments)
     corpus = read_test_set(arguments.data, read_options(arguments))
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)  # Fails now, if it must, and not after decoding.

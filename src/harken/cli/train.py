@@ -17,7 +17,9 @@ _OVERRIDES = """\
 common overrides:
   data.train=PATH          your corpus, in any supported format, or [A,B]; also data.dev= and data.test=
   data=NAME data.root=DIR  a known corpus: {data}; the default, demo, is synthetic speech
-  encoder=NAME             {encoder}
+  encoder=NAME             {encoder}; a hub name; or a saved model's folder
+  llm=NAME, projector=NAME for slam_asr: a hub name or folder; stack or conv
+  init_from=MODEL          start from a saved model's weights
   size=NAME                auto, tiny, small, medium, large
   tokenizer=NAME           {tokenizer}
   optimizer=NAME           {optimizer}; optimizer.lr= is the peak learning rate

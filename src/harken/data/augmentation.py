@@ -40,6 +40,10 @@ class Augmenter:
         self._rooms = SoundFolder(spec.reverb, sample_rate, "augment.reverb") if spec.reverb else None
         self._noises = SoundFolder(spec.noise, sample_rate, "augment.noise") if spec.noise else None
 
+    @property
+    def changes_clips(self) -> bool:
+        return bool(self._spec.reverb or self._spec.noise)
+
     def __call__(self, samples: np.ndarray, seed: int) -> np.ndarray:
         random = np.random.default_rng([seed, 1])  # SpecAugment draws from the bare seed.
         if self._rooms and random.random() < self._spec.reverb_probability:

@@ -102,6 +102,11 @@ class Corpus:
         return sorted(self.column("speaker").unique().drop_null().to_pylist())
 
     @cached_property
+    def languages(self) -> list[str | None]:
+        """Those that the rows name, with None if some name none."""
+        return self.column("language").unique().to_pylist()
+
+    @cached_property
     def speaker_codes(self) -> np.ndarray:
         """Each row's index in `speakers`, or -1."""
         codes = pc.index_in(self.column("speaker"), value_set=pa.array(self.speakers, pa.large_string()))

@@ -45,12 +45,17 @@ class StepLoader(torch.utils.data.Dataset[Share]):
     encode: Callable[[str], list[int]]
     augmenter: Augmenter
     device_seconds: float
+    min_cost_seconds: float = 0.0
+    """What the shortest clip counts for in `device_seconds`."""
     rank: int = 0
     num_ranks: int = 1
 
     def __getitem__(self, step: int) -> Share:
         draws = self.plan.step(step)
-        return self.load(draws.select(rank_share(draws.seconds, self.rank, self.num_ranks)))
+        return self.load(draws.select(rank_share(self.costs(draws.seconds), self.rank, self.num_ranks)))
+
+    def costs(self, seconds: np.ndarray) -> np.ndarray:
+        return seconds.clip(min=self.min_cost_seconds)
 
     def for_rank(self, rank: int, num_ranks: int) -> "StepLoader":
         return replace(self, rank=rank, num_ranks=num_ranks)
@@ -71,14 +76,24 @@ class StepLoader(torch.utils.data.Dataset[Share]):
             return Share([self._stand_in()], 0.0, 0.0, unreadable)
         readable = np.array(list(clips))
         batches = []
-        for group in device_batches(draws.seconds[readable], self.device_seconds):
+        for group in device_batches(self.costs(draws.seconds[readable]), self.device_seconds):
             members = readable[group].tolist()
             inputs = [torch.from_numpy(clips[index]) for index in members]
             targets = [
                 torch.tensor(self.encode(utterances[index].text), dtype=torch.int64) for index in members
             ]
             ids, seeds = [utterances[index].id for index in members], draws.seeds[members].tolist()
-            batches.append(Batch(ids, Padded.from_rows(inputs), Padded.from_rows(targets), seeds))
+            keys = list(zip(draws.rows[members].tolist(), draws.speeds[members].tolist(), strict=True))
+            batches.append(
+                Batch(
+                    ids,
+                    Padded.from_rows(inputs),
+                    Padded.from_rows(targets),
+                    seeds,
+                    languages=[utterances[index].language for index in members],
+                    keys=None if self.augmenter.changes_clips else keys,
+                )
+            )
         return Share(batches, 1.0, float(draws.seconds[readable].sum()), unreadable)
 
     def _stand_in(self) -> Batch:

@@ -53,6 +53,7 @@ class Plan:
 
     `seconds` holds an array for each corpus, and rows are numbered through all of them. With `weights`, each
     corpus gets that share of the audio. Without, an epoch holds every utterance exactly once.
+    `text_seconds` is the audio that would cost as much as each row's text, where that is not negligible.
     """
 
     def __init__(
@@ -62,9 +63,11 @@ class Plan:
         seed: int,
         speeds: Sequence[float] = (1.0,),
         weights: Sequence[float] | None = None,
+        text_seconds: np.ndarray | None = None,
     ) -> None:
         self.seconds = np.concatenate(seconds).astype(np.float32)
         self.batch_seconds, self.seed, self.speeds = batch_seconds, seed, np.array(speeds)
+        self._text_seconds = text_seconds
         totals = np.array([part.sum() for part in seconds])
         self._sizes = np.array([len(part) for part in seconds])
         passes = totals.sum() / totals * weights / np.sum(weights) if weights else np.ones(len(totals))
@@ -90,9 +93,10 @@ class Plan:
         # Speeds come first, so that clips are grouped and budgeted by the length that they will really have.
         speeds = random.integers(len(self.speeds), size=len(rows), dtype=np.uint8)
         seconds = self.seconds[rows] / self.speeds.astype(np.float32)[speeds]
-        order = np.argsort(
-            seconds + self._spread[rows] * (random.random(len(rows), np.float32) - 0.5), kind="stable"
-        )
+        sizes = seconds + self._spread[rows] * (random.random(len(rows), np.float32) - 0.5)
+        if self._text_seconds is not None:
+            sizes += self._text_seconds[rows]
+        order = np.argsort(sizes, kind="stable")
         edges = _equal_parts(seconds[order], self.steps_per_epoch)
         bounds = random.permutation(np.stack([edges[:-1], edges[1:]], axis=1))
         return _Epoch(number, rows[order], speeds[order], bounds)

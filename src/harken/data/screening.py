@@ -34,6 +34,8 @@ class Screening:
     rejected: dict[int, tuple[str, str]]
     """A reason and a message, by row."""
     num_tokens: np.ndarray
+    token_ids: list[int]
+    """Those that occur in the rows that are kept."""
 
     def left_out(self, corpus: Corpus) -> dict[int, LeftOut]:
         found = {}
@@ -54,6 +56,7 @@ def screen(
     """Ask the model about each row. `extremes` are the rows' lengths at the fastest and the slowest speed."""
     min_seconds, max_seconds = limits
     rejected = {}
+    token_ids: set[int] = set()
     num_tokens = np.zeros(len(corpus), np.int32)
     with progress_bar("Fitting rows to the model", len(corpus)) as advance:
         for row, (text, seconds, *lengths) in enumerate(
@@ -75,8 +78,10 @@ def screen(
                 filter(None, (reject_reason(int(length), tokens) for length in lengths)), None
             ):
                 rejected[row] = found.reason, found.message
+            else:
+                token_ids.update(tokens)
             advance(1)
-    return Screening(rejected, num_tokens)
+    return Screening(rejected, num_tokens, sorted(token_ids))
 
 
 def describe_losses(left_out: Sequence[LeftOut]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from harken.nn.vocabulary import Head
 from harken.registry import Registry
 from harken.sequences import Padded
 from harken.spec import Spec
@@ -22,6 +23,10 @@ class Encoder(nn.Module, ABC):
     """The longest input, if there is a limit."""
     feature_dim: int | None = None
     """The width of the input, when it is precomputed features and not samples."""
+    min_cost_seconds = 0.0
+    """A shorter clip costs as much as one this long, because the encoder pads it."""
+    head: Head | None = None
+    """The CTC output layer that a pretrained encoder came with."""
 
     @abstractmethod
     def output_lengths(self, num_samples: Tensor) -> Tensor:
@@ -34,9 +39,23 @@ class Encoder(nn.Module, ABC):
 
 class EncoderSpec(Spec, ABC):
     kind: str
+    frozen: bool = False
 
     @abstractmethod
     def build(self) -> Encoder: ...
+
+    @property
+    def trains(self) -> bool:
+        return not self.frozen
+
+    @property
+    def skips_weights(self) -> bool:
+        """Whether a step may leave some trainable weight without a gradient."""
+        return False
+
+    def head_pieces(self) -> list[str] | None:
+        """The vocabulary of the encoder's `head`, if it has one."""
+        return None
 
 
 ENCODERS: Registry[EncoderSpec] = Registry("encoder")

@@ -16,13 +16,16 @@ def decode_corpus(
     corpus = clips.corpus
     rank, num_ranks = ranks.position()
     rows = np.argsort(-corpus.seconds, kind="stable")[rank::num_ranks].tolist()
-    texts = {}
+    recognizer.model.require_languages(corpus.languages, recognizer.search)
+    languages = corpus.select(rows).column("language").to_pylist()
+    stream = recognizer.stream(map(clips.read, rows), batch_seconds, languages)
+    results = {}
     with progress_bar("Decoding", len(rows), show=show_bar) as advance:
-        for row, result in zip(rows, recognizer.stream(map(clips.read, rows), batch_seconds), strict=True):
-            texts[row] = result.text
+        for row, result in zip(rows, stream, strict=True):
+            results[row] = result
             advance(1)
-    texts = dict(ranks.gather(list(texts.items())))
+    results = dict(ranks.gather(list(results.items())))
     return [
-        Transcript(utterance.id, utterance.text, texts[row], utterance.speaker)
+        Transcript(utterance.id, utterance.text, results[row].text, utterance.speaker, results[row].flags)
         for row, utterance in enumerate(corpus)
     ]

@@ -1,6 +1,7 @@
 """A saved model: `model.json`, `model.safetensors` and the tokenizer. It is data, and runs no code."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,10 @@ from safetensors import SafetensorError
 
 from harken.errors import HarkenError
 from harken.files import replacing
+from harken.inference.hub_model import describe_hub_model
 from harken.models import Architecture, Model
+from harken.nn.weights import borrowed_state, fingerprint, load_exactly, own_state
+from harken.pretrained.source import is_hub_name
 from harken.text.tokenizers import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -25,9 +29,12 @@ class SavedModel:
     model: Model
 
     def save(self, folder: Path) -> None:
+        """Frozen pretrained weights are not copied: the settings name their source."""
         description = {"format_version": FORMAT_VERSION, **self.architecture.model_dump(mode="json")}
+        if borrowed := borrowed_state(self.model):
+            description["pretrained_fingerprint"] = fingerprint(borrowed)
         # Copies, because safetensors refuses weights that share memory, as an LSTM's do on a GPU.
-        weights = {name: value.cpu().contiguous().clone() for name, value in self.model.state_dict().items()}
+        weights = {name: value.cpu().contiguous().clone() for name, value in own_state(self.model).items()}
         with replacing(folder) as draft:
             draft.mkdir()
             (draft / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
@@ -35,36 +42,59 @@ class SavedModel:
             self.tokenizer.save(draft)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """Read a model folder, or the one in a run folder. The model is on the host, in evaluation mode."""
-        folder = _find(path)
-        architecture = _read_description(folder / _DESCRIPTION)
-        tokenizer = load_tokenizer(folder)
-        model = architecture.build(tokenizer).eval()
+    def load(cls, name: str | os.PathLike[str]) -> Self:
+        """The model is on the host, in evaluation mode."""
+        architecture, tokenizer = describe(name)
+        saved = cls(architecture, tokenizer, architecture.build(tokenizer).eval())
+        if folder := find_model_folder(name):
+            saved.restore(folder)
+        return saved
+
+    def restore(self, folder: Path) -> None:
+        """Read the weights of a model folder with this architecture."""
         try:
-            model.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
-        except (OSError, RuntimeError, SafetensorError) as error:
-            cause = " ".join(str(error).split())[:300]
+            load_exactly(self.model, safetensors.torch.load_file(folder / _WEIGHTS), own_state(self.model))
+        except (OSError, ValueError, SafetensorError) as error:
             raise HarkenError(
                 f"{folder / _WEIGHTS} is damaged, or does not belong with {_DESCRIPTION} and the tokenizer: "
-                f"{cause}\nCopy the whole model folder again."
+                f"{error}\nCopy the whole model folder again."
             ) from None
-        return cls(architecture, tokenizer, model)
+        _, expected = _read_description(folder / _DESCRIPTION)
+        if expected and fingerprint(borrowed_state(self.model)) != expected:
+            raise HarkenError(
+                f"The pretrained weights that {folder / _DESCRIPTION} names are not those that the model was "
+                "trained with. Restore them, or correct each `source` and `revision` in that file."
+            )
 
 
-def _find(path: Path) -> Path:
-    for folder in (path, path / "model"):
-        if (folder / _DESCRIPTION).is_file():
-            return folder
-    if (path / "config.yaml").is_file():
-        raise HarkenError(f"The run {path} has no model yet. It saves one at its first validation.")
+def describe(name: str | os.PathLike[str]) -> tuple[Architecture, Tokenizer]:
+    """All but the weights of a model folder, a run folder, or a model from transformers."""
+    if folder := find_model_folder(name):
+        return _read_description(folder / _DESCRIPTION)[0], load_tokenizer(folder)
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file() or (
+        not path.exists() and "/" in str(name) and is_hub_name(str(name))
+    ):
+        return describe_hub_model(str(name))
     fault = f"holds no {_DESCRIPTION}" if path.exists() else "does not exist"
     raise HarkenError(
-        f"{path} {fault}. Give a run folder, such as runs/ctc_conformer/demo, or a model folder."
+        f"{path} {fault}. Give a run folder, such as runs/ctc_conformer/demo, a model folder, or a name on "
+        "the Hugging Face hub, such as openai/whisper-tiny."
     )
 
 
-def _read_description(file: Path) -> Architecture:
+def find_model_folder(name: str | os.PathLike[str]) -> Path | None:
+    path = Path(name).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / _DESCRIPTION).is_file():
+            return folder
+    if (path / "run.json").is_file():
+        raise HarkenError(f"The run {path} has no model yet. It saves one at its first validation.")
+    return None
+
+
+def _read_description(file: Path) -> tuple[Architecture, str | None]:
+    """The architecture, and the fingerprint of any weights that the folder does not hold."""
     try:
         description = json.loads(file.read_text(encoding="utf-8-sig"))
         version = description.pop("format_version")
@@ -74,4 +104,5 @@ def _read_description(file: Path) -> Architecture:
         raise HarkenError(
             f"{file} has format_version {version!r}, and this Harken reads {FORMAT_VERSION}. Upgrade Harken."
         )
-    return Architecture.parse(description, place=str(file))
+    borrowed = description.pop("pretrained_fingerprint", None)
+    return Architecture.parse(description, place=str(file)), borrowed

@@ -18,4 +18,7 @@ class Architecture(Spec):
     model: AnyModel
 
     def build(self, tokenizer: Tokenizer) -> Model:
-        return self.model.build(self.encoder.build(), tokenizer)
+        encoder = self.encoder.build()
+        if not self.encoder.trains:
+            encoder.requires_grad_(False)
+        return self.model.build(encoder, tokenizer)

@@ -1,18 +1,22 @@
 """The contract that every model keeps, so that training and inference never ask for its type."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
-from harken.batch import Batch
-from harken.decoding.hypothesis import Hypothesis
-from harken.encoders import Encoder
+from harken.batch import Batch, Languages
+from harken.decoding.hypothesis import Hypothesis, NBest
+from harken.decoding.search import Search
+from harken.encoders import Encoder, EncoderSpec
+from harken.encoders.cache import FrameCache
+from harken.errors import HarkenError
 from harken.registry import Registry
 from harken.sequences import Padded
 from harken.spec import Spec
-from harken.text.tokenizers import Tokenizer
+from harken.text.tokenizers import Tokenizer, TokenizerSpec
 
 
 @dataclass(frozen=True)
@@ -35,30 +39,123 @@ class Rejection:
     """The values, the rule and the remedy."""
 
 
+@dataclass(frozen=True)
+class TextFacts:
+    """What the training text is like, in the model's tokens."""
+
+    token_ids: Sequence[int]
+    """Those that occur, in order."""
+    top_token_rate: float
+    """Tokens a second in the fastest speech."""
+
+
 class Model(nn.Module, ABC):
-    encoder: Encoder
+    token_seconds = 0.0
+    """The audio that costs as much as one token of text, for grouping utterances of like cost."""
+    in_first_stage = False
+    """Set by the trainer, for a model whose spec `has_first_stage`."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.frame_cache: FrameCache | None = None
+        """Set by the trainer when the encoder is frozen."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Loss: ...
 
     @abstractmethod
-    def decode(self, inputs: Padded) -> list[Hypothesis]:
-        """The best hypothesis for each row."""
+    def complete(self, search: Search) -> Search:
+        """`search` with this model's defaults. One that it cannot run is a `HarkenError`."""
+
+    @abstractmethod
+    def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
+        """Run a completed search."""
 
     @abstractmethod
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
         """Why `forward` cannot take this utterance, if it cannot."""
 
-    @abstractmethod
+    def decode(self, inputs: Padded, search: Search | None = None) -> list[Hypothesis]:
+        """The best hypothesis for each row."""
+        found = self.search(inputs, self.complete(search or Search()), [None] * len(inputs))
+        return [hypotheses[0] for hypotheses in found]
+
+    @property
+    def max_samples(self) -> int | None:
+        """The longest clip that can be decoded in one piece."""
+        return self.encoder.max_samples
+
     def vocabulary_layers(self) -> list[nn.Module]:
-        """The layers whose parameters have a row for each token, in the order of the token ids."""
+        """The layers whose parameters have a row for each token of a tokenizer that Harken trained."""
+        return []
+
+    def observe_text(self, facts: TextFacts) -> None:
+        """Called before training."""
+
+    def require_languages(self, languages: Iterable[str | None], search: Search | None = None) -> None:
+        """Raise `HarkenError` unless rows in these languages can be trained on or, given a search, decoded."""
+
+    def encode(self, batch: Batch) -> Padded:
+        if self.frame_cache and batch.keys:
+            return self.frame_cache.encode(self.encoder, batch.inputs, batch.keys)
+        return self.encoder(batch.inputs, batch.seeds)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts stay in evaluation mode."""
+        super().train(mode)
+        _keep_frozen_in_eval(self)
+        return self
+
+    def reject_audio(self, num_samples: int, num_frames: int, limit: int | None) -> Rejection | None:
+        """The part of `reject_reason` that all models share."""
+        seconds = num_samples / self.encoder.sample_rate
+        if limit is not None and num_samples > limit:
+            most = limit / self.encoder.sample_rate
+            return Rejection(
+                "too_long",
+                f"The model takes {most:g} s at most, and this clip lasts {seconds:.2f} s at the slowest of "
+                "augment.speeds. Split the clip.",
+            )
+        if num_frames == 0:
+            return Rejection(
+                "too_short", f"{seconds:.3f} s of audio give the model no frame. Remove the row."
+            )
+        return None
+
+
+def _keep_frozen_in_eval(module: nn.Module) -> None:
+    trainable = [weight.requires_grad for weight in module.parameters()]
+    if trainable and not any(trainable):
+        nn.Module.train(module, False)
+    elif not all(trainable):
+        for child in module.children():
+            _keep_frozen_in_eval(child)
 
 
 class ModelSpec(Spec, ABC):
     kind: str
+    has_first_stage: ClassVar[bool] = False
+    """Whether the model has a cheaper or safer way to train at the start of a run."""
 
     @abstractmethod
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> Model: ...
+
+    @property
+    def skips_weights(self) -> bool:
+        """Whether a step may leave some trainable weight without a gradient."""
+        return False
+
+    def settled(self) -> Self:
+        """The same model, with what must never change between training and use written into its settings."""
+        return self
+
+    def make_tokenizer(
+        self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
+    ) -> Tokenizer:
+        if spec is None:
+            raise HarkenError(f"A {self.kind} model has no tokenizer of its own. Set tokenizer=auto.")
+        return spec.train(texts)
 
 
 MODELS: Registry[ModelSpec] = Registry("model")

@@ -1,65 +1,104 @@
 """An encoder with a CTC head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import nn
 
-from harken.batch import Batch
-from harken.decoding.ctc_greedy import ctc_greedy
-from harken.decoding.hypothesis import Hypothesis
-from harken.encoders import Encoder
+from harken.batch import Batch, Languages
+from harken.decoding.ctc_beam import ctc_search
+from harken.decoding.hypothesis import NBest
+from harken.decoding.search import Search
+from harken.encoders import Encoder, EncoderSpec
+from harken.errors import HarkenError
 from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection
+from harken.models.ctc_vocabulary import HeadChoice, keep_or_replace
 from harken.nn.ctc import ctc_loss, frames_needed
+from harken.nn.vocabulary import copy_rows
 from harken.sequences import Padded
-from harken.text.tokenizers import Tokenizer
+from harken.text.tokenizers import Tokenizer, TokenizerSpec
 
 
 @MODELS.register
 class CtcSpec(ModelSpec):
     kind: str = "ctc"
+    head: HeadChoice = "auto"
+    """What becomes of the head that a pretrained encoder came with."""
+    has_first_stage: ClassVar[bool] = True
+
+    def make_tokenizer(
+        self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
+    ) -> Tokenizer:
+        trained, pieces = super().make_tokenizer(spec, encoder, texts), encoder.head_pieces()
+        by_character = spec is not None and spec.kind == "character"
+        if self.head == "keep" and not (pieces and by_character):
+            raise HarkenError(
+                "model.head=keep needs an encoder that was fine-tuned with CTC, and tokenizer=character. "
+                "Set those, or model.head=new."
+            )
+        if pieces and by_character and self.head != "new":
+            return keep_or_replace(pieces, trained, self.head)
+        return trained
 
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "CtcModel":
-        return CtcModel(encoder, tokenizer.vocab_size)
+        model = CtcModel(encoder, tokenizer.vocab_size)
+        if old := encoder.head:
+            copy_rows(model.head.weight, tokenizer.pieces, old.weight, old.pieces)
+            copy_rows(model.head.bias, tokenizer.pieces, old.bias, old.pieces)
+        return model
 
 
 class CtcModel(Model):
-    def __init__(self, encoder: Encoder, vocab_size: int) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.head = nn.Linear(encoder.output_dim, vocab_size + 1)
-        self._blank = vocab_size  # Last, so that a token's id is also its class.
+    """In the first stage only the head learns, so that its noise does not wear down a pretrained encoder."""
 
-    def log_probs(self, inputs: Padded, seeds: Sequence[int] | None = None) -> Padded:
-        frames = self.encoder(inputs, seeds)
-        return frames.with_data(self.head(frames.grid()).float().log_softmax(-1))
+    def __init__(self, encoder: Encoder, vocab_size: int) -> None:
+        super().__init__(encoder)
+        self.head = CtcHead(encoder.output_dim, vocab_size)
+
+    def log_probs(self, inputs: Padded) -> Padded:
+        return self.head.log_probs(self.encoder(inputs))
 
     def forward(self, batch: Batch) -> Loss:
-        total = ctc_loss(self.log_probs(batch.inputs, batch.seeds), batch.targets, self._blank, batch.ids)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.in_first_stage):
+            frames = self.encode(batch)
+        total = self.head.loss(frames, batch)
         return Loss(total, int(batch.targets.lengths.sum()), {"ctc": total.detach()})
 
-    def decode(self, inputs: Padded) -> list[Hypothesis]:
-        return ctc_greedy(self.log_probs(inputs), self._blank)
+    def complete(self, search: Search) -> Search:
+        search.require_only("a CTC model", ["ctc"])
+        return search.over(Search(method="ctc"))
+
+    def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
+        return ctc_search(self.log_probs(inputs), search.beam or 1, search.nbest)
 
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
-        seconds, limit = num_samples / self.encoder.sample_rate, self.encoder.max_samples
-        if limit is not None and num_samples > limit:
-            most = limit / self.encoder.sample_rate
-            return Rejection(
-                "too_long", f"The encoder takes {most:g} s at most, not {seconds:.2f}. Split the clip."
-            )
         num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))
-        if num_frames == 0:
-            return Rejection(
-                "too_short", f"{seconds:.3f} s of audio give the model no frame. Remove the row."
-            )
-        if (needed := frames_needed(tokens)) > num_frames:
-            return Rejection(
-                "text_too_long",
-                f"The text needs {needed} frames, but {seconds:.2f} s of audio give {num_frames}. Check that "
-                "the two belong together, lower encoder.subsampling.factor, or raise tokenizer.vocab_size.",
-            )
-        return None
+        by_audio = self.reject_audio(num_samples, num_frames, self.max_samples)
+        return by_audio or self.head.reject_text(tokens, num_frames)
 
     def vocabulary_layers(self) -> list[nn.Module]:
         return [self.head]
+
+
+class CtcHead(nn.Linear):
+    """The blank is the last class, so that a token's id is also its class."""
+
+    def __init__(self, dim: int, vocab_size: int) -> None:
+        super().__init__(dim, vocab_size + 1)
+
+    def log_probs(self, frames: Padded) -> Padded:
+        return frames.with_data(self(frames.grid()).float().log_softmax(-1))
+
+    def loss(self, frames: Padded, batch: Batch) -> torch.Tensor:
+        return ctc_loss(self.log_probs(frames), batch.targets, self.out_features - 1, batch.ids)
+
+    @staticmethod
+    def reject_text(tokens: Sequence[int], num_frames: int) -> Rejection | None:
+        if (needed := frames_needed(tokens)) <= num_frames:
+            return None
+        return Rejection(
+            "text_too_long",
+            f"The text needs {needed} frames, but the audio gives {num_frames}. Check that the two belong "
+            "together, lower encoder.subsampling.factor, or raise tokenizer.vocab_size.",
+        )

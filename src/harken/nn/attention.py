@@ -79,14 +79,18 @@ class RelativePositions(nn.Module):
         """(rows, time, heads, head dim) to (rows, heads, time, time)."""
         _, width, num_heads, head_dim = queries.shape
         distances = torch.arange(width - 1, -width - 1, -1, device=queries.device)
-        angles = _angles(distances, num_heads * head_dim)
-        sinusoids = torch.cat([angles.sin(), angles.cos()], -1).to(self.position_bias.dtype)
-        keys = self.projection(sinusoids).unflatten(-1, (num_heads, head_dim))
+        waves = sinusoids(distances, num_heads * head_dim).to(self.position_bias.dtype)
+        keys = self.projection(waves).unflatten(-1, (num_heads, head_dim))
         scaled = (queries + self.position_bias) * head_dim**-0.5
         scores = scaled.transpose(1, 2) @ keys.permute(1, 2, 0)  # (rows, heads, time, 2 * time)
         # Query i wants the columns from width - 1 - i on. Lines one element shorter slide by just that much.
         slid = scores.flatten(-2)[..., width - 1 : -1].unflatten(-1, (width, 2 * width - 1))
         return slid[..., :width]
+
+
+def sinusoids(positions: Tensor, dim: int) -> Tensor:
+    angles = _angles(positions, dim)
+    return torch.cat([angles.sin(), angles.cos()], -1)
 
 
 def _angles(positions: Tensor, dim: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The one scorer, behind validation, `harken evaluate` and `harken score`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ class Score:
     mixed_interval: tuple[float, float]
     interval_by: Unit
     normalizer: str
+    flagged: dict[str, int]
+    """How many hypotheses have each flag. They are scored like the others."""
 
     @property
     def wer(self) -> float:
@@ -56,6 +59,7 @@ class Score:
             "words": self.words.length,
             "utterances": self.utterances,
             "normalizer": self.normalizer,
+            "flagged": self.flagged,
         }
 
     def __str__(self) -> str:
@@ -64,11 +68,12 @@ class Score:
         else:
             name, edits, (low, high) = "Mixed error rate", self.mixed, self.mixed_interval
             units = "characters and words"
+        flagged = "".join(f"; {count:,} {flag}" for flag, count in self.flagged.items())
         return (
             f"{name} {edits.rate:.2f}% (95% interval {low:.2f} to {high:.2f}, by {self.interval_by}), "
             f"CER {self.cer:.2f}%; {edits.substitutions:,} substituted, {edits.deletions:,} deleted, "
             f"{edits.insertions:,} inserted of {edits.length:,} {units} in {self.utterances:,} "
-            f"utterance{'s' * (self.utterances != 1)}; normaliser {self.normalizer}"
+            f"utterance{'s' * (self.utterances != 1)}{flagged}; normaliser {self.normalizer}"
         )
 
 
@@ -95,4 +100,5 @@ def score(transcripts: Sequence[Transcript], normalizer: Normalizer) -> Score:
         mixed_interval=central_95(mixed_blocks.resample(_NUM_DRAWS)),
         interval_by=word_blocks.unit,
         normalizer=normalizer.label,
+        flagged=dict(sorted(Counter(flag for row in transcripts for flag in row.flags).items())),
     )

@@ -23,19 +23,23 @@ class Transcript:
     reference: str
     hypothesis: str
     speaker: str | None = None
+    flags: tuple[str, ...] = ()
+    """What the search noticed: `capped`, `looping`."""
 
 
 def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
     # Half of a UTF-16 pair has no UTF-8 form, and `backslashreplace` gives just its JSON escape.
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for transcript in transcripts:
-            row = {
+            row: dict[str, Any] = {
                 "id": transcript.id,
                 "reference": transcript.reference,
                 "hypothesis": transcript.hypothesis,
             }
             if transcript.speaker is not None:
                 row["speaker"] = transcript.speaker
+            if transcript.flags:
+                row["flags"] = transcript.flags
             stream.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
@@ -82,4 +86,10 @@ def _parse(row: dict[str, Any] | BadRow, fallback_id: str) -> Transcript:
         reference=string(row["reference"], "reference"),
         hypothesis=string(row["hypothesis"], "hypothesis"),
         speaker=label(row.get("speaker"), "speaker"),
+        flags=_flags(row.get("flags")),
     )
+
+
+def _flags(value: Any) -> tuple[str, ...]:
+    """Another system's file may use the key for something else."""
+    return tuple(flag for flag in ("capped", "looping") if isinstance(value, list) and flag in value)

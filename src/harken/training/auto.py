@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from harken.data.corpus import Corpus
+from harken.spec import Spec
+
+_Anchors = Annotated[tuple[tuple[PositiveFloat, PositiveFloat], ...], Field(min_length=1)]
 
 _SIZES_BY_HOURS = {"tiny": 12, "small": 60, "medium": 1000, "large": math.inf}
 _CLOSED_MOST_WORDS = 500
@@ -55,20 +59,26 @@ def size(facts: CorpusFacts) -> str:
     return next(name for name, limit in _SIZES_BY_HOURS.items() if facts.hours < limit)
 
 
-def batch_seconds(facts: CorpusFacts) -> float:
-    return _between(facts.hours, {1: 30, 5: 60, 100: 600, 1000: 2000}, round_to=10)
+class Pace(Spec):
+    """A recipe's `pace`: pairs of hours of speech and a value, which `auto` interpolates between."""
 
+    batch_seconds: _Anchors
+    epochs: _Anchors
+    min_steps: PositiveInt
 
-def max_steps(facts: CorpusFacts, step_seconds: float) -> int:
-    epochs = _between(facts.hours, {1: 30, 100: 100})
-    return max(round(epochs * facts.hours * 3600 / step_seconds / 100) * 100, 600)
+    def step_seconds(self, facts: CorpusFacts) -> float:
+        return max(1, round(_between(facts.hours, self.batch_seconds) / 5) * 5)
+
+    def max_steps(self, facts: CorpusFacts, step_seconds: float) -> int:
+        seconds = _between(facts.hours, self.epochs) * facts.hours * 3600
+        return max(round(seconds / step_seconds / 50) * 50, self.min_steps)
 
 
 def tokenizer(facts: CorpusFacts) -> dict[str, Any]:
     """Whole words for a closed list. Otherwise few pieces for little data, since each must be heard often."""
     if facts.closed_words is not None:
         return {"kind": "bpe", "vocab_size": facts.num_characters + sum(map(len, facts.closed_words))}
-    pieces = _between(facts.hours, {5: 64, 100: 256, 1000: 1024}, round_to=16)
+    pieces = round(_between(facts.hours, [(5, 64), (100, 256), (1000, 1024)]) / 16) * 16
     if facts.num_characters >= pieces:
         return {"kind": "character", "vocab_size": None}
     return {"kind": "bpe", "vocab_size": pieces}
@@ -87,7 +97,6 @@ def subsampling_factor(facts: CorpusFacts, frames_per_second: float, auto_tokeni
     return max(factor for factor in (1, 2, 4, 8) if factor <= max(1, wanted + 1e-6))
 
 
-def _between(hours: float, anchors: dict[int, int], round_to: int = 1) -> int:
+def _between(hours: float, anchors: Sequence[tuple[float, float]]) -> float:
     """A power law through the anchors, and flat beyond them."""
-    value = np.exp(np.interp(math.log(hours), np.log(list(anchors)), np.log(list(anchors.values()))))
-    return round(value / round_to) * round_to
+    return float(np.exp(np.interp(math.log(hours), *np.log(sorted(anchors)).T)))

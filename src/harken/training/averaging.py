@@ -21,12 +21,12 @@ class Averaging(StepCallback):
 
     @torch.no_grad()
     def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
-        if not self._share:
+        if not self._share or module.main_steps_done <= 0:
             return
         weights = self._trained()
         start = self._average or {name: weight.clone() for name, weight in weights.items()}
         self._average = {name: start[name].to(module.device) for name in weights}
-        rate = min(1, 1 / (self._share * module.steps_done))
+        rate = min(1, 1 / (self._share * module.main_steps_done))
         torch._foreach_lerp_(list(self._average.values()), list(weights.values()), rate)
 
     @contextmanager

@@ -2,13 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from harken.data.augmentation import AugmentSpec
 from harken.data.spec import DataSpec
+from harken.decoding.search import Search
 from harken.models.architecture import AnyEncoder, AnyModel, Architecture
+from harken.pretrained.source import pin_sources
 from harken.spec import Spec
 from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import TokenizerSpec
@@ -44,9 +46,10 @@ class TrainerSpec(RunLength):
 
 class ValidationSpec(Spec):
     every_steps: PositiveInt | None = None
-    """Unset, it is a tenth of the run, kept between 50 and 2,000 steps."""
+    """Unset, it is a tenth of the main stage, kept between 50 and 2,000 steps."""
     normalizer: Normalizer = Normalizer(name="default")
     """For scoring the dev and test sets."""
+    search: Search = Search()
 
     def interval(self, max_steps: int) -> int:
         return self.every_steps or min(max(max_steps // 10, 50), 2000)
@@ -72,7 +75,13 @@ class Experiment(Spec):
     plugins: tuple[str, ...] = ()
     data: DataSpec
     augment: AugmentSpec = AugmentSpec()
-    tokenizer: TokenizerSpec
+    init_from: str | None = None
+    keep_vocabulary: bool = False
+    """Whether the vocabulary of `init_from` is kept, if it covers the text."""
+    encoder_from: str | None = None
+    """The saved model whose encoder this run starts with. `encoder=FOLDER` sets it."""
+    tokenizer: TokenizerSpec | None = None
+    """None for a model that brings its own."""
     encoder: AnyEncoder
     model: AnyModel
     batch: BatchSpec
@@ -82,6 +91,23 @@ class Experiment(Spec):
     validation: ValidationSpec = ValidationSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     trainer: TrainerSpec
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        if self.schedule.has_first_stage and not self.model.has_first_stage:
+            raise ValueError(
+                f"a {self.model.kind} model has no first stage. Set schedule.first_stage_share=0."
+            )
+        return self
+
+    @property
+    def skips_weights(self) -> bool:
+        return self.encoder.skips_weights or self.model.skips_weights or self.schedule.has_first_stage
+
+    def pinned(self) -> Self:
+        """With its pretrained parts downloaded, and fixed to the versions that they have now."""
+        pinned = pin_sources(self)
+        return pinned.model_copy(update={"model": pinned.model.settled()})
 
     @property
     def architecture(self) -> Architecture:

@@ -9,7 +9,7 @@ from lightning import Trainer
 
 from harken.data.clips import Clips
 from harken.errors import Interrupted
-from harken.inference.recognizer import Recognizer
+from harken.nn.weights import store_frozen_in_bf16
 from harken.scoring import write_transcripts
 from harken.training.averaging import Averaging
 from harken.training.checkpoints import Checkpoints
@@ -22,6 +22,7 @@ from harken.training.rehearsal import Rehearsal
 from harken.training.run_folder import RunFolder
 from harken.training.validation import Evaluation, Validation
 from harken.training.watchdog import Watchdog
+from harken.training.weight_report import describe_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Fitting:
     def run(self, checkpoint: Path | None, num_workers: int, started: float) -> None:
         experiment, prepared, folder, trainer = self.experiment, self.prepared, self.folder, self.trainer
         self._announce()
+        if trainer.precision == "bf16-mixed":
+            store_frozen_in_bf16(prepared.saved.model)
         module = SpeechModule(prepared.saved.model, experiment, self.max_steps)
         watchdog = Watchdog(folder, len(prepared.num_tokens), experiment.data.max_lost_share)
         averaging = Averaging(module.model, experiment.averaging.share)
@@ -60,9 +63,16 @@ class Fitting:
                 "best_step": validation.best_step,
                 "skipped_steps": watchdog.skipped_steps,
                 "parameters": self._num_parameters,
+                "trained_parameters": sum(w.numel() for w in module.parameters() if w.requires_grad),
                 "train_seconds": round(checkpoints.train_seconds, 1),
             }
-            folder.write_results(counts | {"dev": dev, "test": test})
+            folder.write_results(counts | {"untouched_dev": validation.untouched, "dev": dev, "test": test})
+        if (
+            dev
+            and validation.untouched
+            and dev["mixed_error_rate"] > validation.untouched["mixed_error_rate"]
+        ):
+            log.warning("On dev, the model is worse than it was untouched. Try a lower optimizer.lr.")
 
     @property
     def _num_parameters(self) -> int:
@@ -70,23 +80,26 @@ class Fitting:
 
     def _announce(self) -> None:
         experiment, saved, trainer = self.experiment, self.prepared.saved, self.trainer
-        log.info(
-            f"Model: {experiment.encoder.kind} with {experiment.model.kind}, size {experiment.size}, "
-            f"{self._num_parameters:,} parameters, {1000 * saved.model.encoder.frame_seconds:.0f} ms frames, "
-            f"{saved.tokenizer.vocab_size} {experiment.tokenizer.kind} tokens."
+        encoder = experiment.encoder_from or getattr(experiment.encoder, "source", experiment.encoder.kind)
+        shape = f"shaped as {experiment.init_from}" if experiment.init_from else f"size {experiment.size}"
+        summary = (
+            f"Model: {encoder} with {experiment.model.kind}, {shape}, {self._num_parameters:,} parameters, "
+            f"{1000 * saved.model.encoder.frame_seconds:.0f} ms frames, {saved.tokenizer.vocab_size:,} tokens."
         )
+        log.info("\n".join([summary, *describe_weights(saved.model)]))
         epochs = self.max_steps / self.prepared.loader.plan.steps_per_epoch
         log.info(
             f"Run: {self.max_steps:,} steps of {experiment.batch.seconds:g} s ({epochs:.3g} epochs) with "
             f"{experiment.optimizer.kind}, on {trainer.world_size} x {trainer.strategy.root_device.type} "
             f"in {trainer.precision}, into {experiment.folder}."
         )
+        if first_stage := experiment.schedule.first_stage(self.max_steps):
+            log.info(f"The first {first_stage:,} steps are the model's first stage, which has no validation.")
 
     def _score(self, split: str, sets: dict[str, Clips]) -> dict[str, Any] | None:
         if not sets:
             return None
-        recognizer = Recognizer(self.prepared.saved.model, self.prepared.saved.tokenizer)
-        evaluation = Evaluation.of(recognizer, sets, self.experiment)
+        evaluation = Evaluation.of(self.prepared.saved, sets, self.experiment)
         for name, transcripts in evaluation.transcripts.items():
             log.info(f"{split:<6}{name}: {evaluation.by_set[name]}")
             if self.trainer.is_global_zero:

@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def build_trainer(spec: TrainerSpec, folder: Path) -> Trainer:
+def build_trainer(spec: TrainerSpec, folder: Path, *, skips_weights: bool) -> Trainer:
     _quieten_lightning()
     on_gpu = torch.cuda.is_available() if spec.accelerator == "auto" else spec.accelerator != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -41,7 +41,7 @@ def build_trainer(spec: TrainerSpec, folder: Path) -> Trainer:
             accelerator="cuda" if on_gpu else "cpu",
             devices=list(spec.devices) if isinstance(spec.devices, tuple) else spec.devices,
             num_nodes=spec.num_nodes,
-            strategy=spec.strategy,
+            strategy=_strategy(spec, on_gpu, skips_weights),
             precision=_default_precision(on_gpu) if spec.precision == "auto" else spec.precision,
             logger=TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False),
             plugins=[AtomicCheckpointIO()],
@@ -55,6 +55,17 @@ def build_trainer(spec: TrainerSpec, folder: Path) -> Trainer:
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise HarkenError(f"This machine cannot run trainer.devices={spec.devices}: {error}") from None
+
+
+def _strategy(spec: TrainerSpec, on_gpu: bool, skips_weights: bool) -> str:
+    """Plain DDP waits for the gradient of every trainable weight."""
+    if isinstance(spec.devices, tuple):
+        num_devices = len(spec.devices)
+    else:
+        all_devices = torch.cuda.device_count() if on_gpu else 1
+        num_devices = all_devices if spec.devices in ("auto", -1) else int(spec.devices)
+    parallel = spec.strategy != "auto" or num_devices * spec.num_nodes > 1
+    return "ddp_find_unused_parameters_true" if parallel and skips_weights else spec.strategy
 
 
 def _default_precision(on_gpu: bool) -> Literal["32-true", "bf16-mixed", "16-mixed"]:

@@ -15,6 +15,7 @@ from harken.batch import Batch
 from harken.data.loading import Share
 from harken.errors import HarkenError
 from harken.models import Model
+from harken.nn.weights import fingerprint, frozen_state, load_exactly, trained_state
 from harken.training.experiment import Experiment
 
 
@@ -47,9 +48,15 @@ class SpeechModule(LightningModule):
         self.model, self.experiment, self.max_steps = model, experiment, max_steps
         self.automatic_optimization = False
         self.steps_done = 0
+        self.first_stage_steps = experiment.schedule.first_stage(max_steps)
         self.callbacks: list[Callback] = []
         # Stands in for the token count until that is known, which keeps fp16 gradients in range.
         self._loss_divisor = experiment.batch.seconds
+
+    @property
+    def main_steps_done(self) -> int:
+        """Counted from the end of the first stage, and so not positive within it."""
+        return self.steps_done - self.first_stage_steps
 
     def configure_callbacks(self) -> list[Callback]:
         return self.callbacks
@@ -61,8 +68,8 @@ class SpeechModule(LightningModule):
         self.model.train()
 
     def training_step(self, share: Share, _index: int) -> None:
-        schedule = self.experiment.schedule
-        masks = schedule.mask_in_warmup or self.steps_done >= schedule.warmup(self.max_steps)
+        masks = self.experiment.schedule.masks(self.steps_done, self.max_steps)
+        self.model.in_first_stage = self.steps_done < self.first_stage_steps
         loss_sum, count = torch.zeros((), device=self.device), 0
         for batch in share.batches:
             with (
@@ -88,7 +95,7 @@ class SpeechModule(LightningModule):
         spec = self.experiment.optimizer
         lr = spec.lr * self.experiment.schedule.factor(self.steps_done, self.max_steps)
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(grads)
         loss_sum, count, seconds, num_unreadable, raw_norm = torch.cat([self._totals, norm[None]]).tolist()
@@ -106,9 +113,19 @@ class SpeechModule(LightningModule):
         # The plan is a function of the step, so the step is the whole position. Lightning's counters go.
         del checkpoint["loops"]
         checkpoint["global_step"] = self.steps_done
+        checkpoint["state_dict"] = trained_state(self)
+        checkpoint["frozen_fingerprint"] = fingerprint(frozen_state(self))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.steps_done = checkpoint["global_step"]
+        remedy = "Restore the model that the run began with, or choose another run_dir."
+        if checkpoint["frozen_fingerprint"] != fingerprint(frozen_state(self)):
+            raise HarkenError(f"The frozen weights are not those that this run was trained with. {remedy}")
+        try:
+            load_exactly(self, checkpoint["state_dict"], trained_state(self))
+        except ValueError as error:
+            raise HarkenError(f"The checkpoint does not fit the model: {error}. {remedy}") from None
+        checkpoint["state_dict"] = self.state_dict()  # Lightning goes on to load it, and wants every weight.
 
     def _seed_dropout(self, batch: Batch) -> None:
         entropy = [self.experiment.seed, self.steps_done, *(batch.seeds or ())]

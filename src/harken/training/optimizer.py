@@ -9,7 +9,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from harken.errors import HarkenError, suggest
 from harken.models import Model
+from harken.nn.weights import is_adapter
 from harken.spec import Spec
 from harken.training.newton_schulz import orthogonalize
 
@@ -20,6 +22,8 @@ class OptimizerSpec(Spec):
     kind: Literal["adamw", "muon"]
     lr: PositiveFloat
     """The peak learning rate. Muon's steps are scaled to AdamW's size, so one rate serves both."""
+    lr_factors: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Multiplies `lr` for a part of the model, such as `encoder` or `head`, or for all `lora` adapters."""
     weight_decay: NonNegativeFloat = 0.01
     """Biases and norms have none."""
     betas: tuple[_Decay, _Decay] = (0.9, 0.98)
@@ -36,15 +40,20 @@ class OptimizerSpec(Spec):
             if isinstance(layer, nn.Linear | nn.RNNBase)
             for weight in layer.parameters()
         }
+        parts = ["lora", *(name for name, part in model.named_children() if list(part.parameters()))]
+        for part in self.lr_factors.keys() - parts:
+            raise HarkenError(f"optimizer.lr_factors: the model has no part '{part}'. {suggest(part, parts)}")
         groups = defaultdict(list)
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             if weight.requires_grad:
                 hidden = weight.ndim == 2 and id(weight) in linear and id(weight) not in per_token
-                groups[self.kind == "muon" and hidden, self.weight_decay * (weight.ndim > 1)].append(weight)
+                factor = self.lr_factors.get("lora" if is_adapter(name) else name.partition(".")[0], 1.0)
+                decay = self.weight_decay * (weight.ndim > 1)
+                groups[self.kind == "muon" and hidden, decay, factor].append(weight)
         return Muon(
             [
-                {"params": params, "muon": muon, "weight_decay": decay}
-                for (muon, decay), params in groups.items()
+                {"params": params, "muon": muon, "weight_decay": decay, "lr_factor": factor}
+                for (muon, decay, factor), params in groups.items()
             ],
             {"lr": self.lr, "betas": self.betas, "momentum": self.momentum},
         )

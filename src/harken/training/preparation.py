@@ -16,12 +16,15 @@ from harken.data.loading import StepLoader
 from harken.data.plan import Plan
 from harken.data.screening import LeftOut, Screening, describe_losses, require_enough, screen
 from harken.data.sets import Sets, join
+from harken.encoders.cache import FrameCache
 from harken.errors import HarkenError
 from harken.files import replacing
 from harken.inference.model_folder import SavedModel
+from harken.models import TextFacts
 from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import Tokenizer, load_tokenizer
 from harken.training.experiment import Experiment
+from harken.training.inheritance import inherit_tokenizer, inherit_weights
 from harken.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,9 @@ def build_model(experiment: Experiment, tokenizer: Tokenizer) -> SavedModel:
 def fit_to_corpus(experiment: Experiment, corpus: Corpus) -> tuple[SavedModel, Screening]:
     """Train a tokenizer, build the model, and find the rows that it cannot learn from."""
     data, speeds = experiment.data, experiment.augment.speeds
-    saved = build_model(experiment, experiment.tokenizer.train(map(data.normalizer, corpus.texts())))
+    texts = map(data.normalizer, corpus.texts())
+    tokenizer = experiment.model.make_tokenizer(experiment.tokenizer, experiment.encoder, texts)
+    saved = build_model(experiment, inherit_tokenizer(experiment, tokenizer))
     wanted = _input_format(saved)
     wanted.require(corpus.feature_dim, corpus[0].file)
     extremes = wanted.lengths(corpus, max(speeds)), wanted.lengths(corpus, min(speeds))
@@ -78,6 +83,15 @@ def prepare(
     for split, kept in (("train", corpus.seconds[usable]), ("dev", join(sets.dev).seconds)):
         _report_losses(split, left_out[split], kept, experiment.data.max_lost_share, folder.left_out)
 
+    model, num_tokens = saved.model, screening.num_tokens[usable]
+    inherit_weights(experiment, saved)
+    model.observe_text(
+        TextFacts(screening.token_ids, float(np.quantile(num_tokens / corpus.seconds[usable], 0.999)))
+    )
+    _require_languages(saved, experiment, corpus, join(sets.dev), *sets.test.values())
+    if not any(weight.requires_grad for weight in model.encoder.parameters()):
+        model.frame_cache = FrameCache(experiment.data.cache_mb * 2**20)
+
     owners = np.repeat(np.arange(len(sets.train)), [len(part) for part in sets.train.values()])
     seconds = [corpus.seconds[usable & (owners == index)] for index in range(len(sets.train))]
     for name, part in zip(sets.train, seconds, strict=True):
@@ -90,16 +104,32 @@ def prepare(
         raise HarkenError(
             "augment.noise and augment.reverb need audio, but the corpus holds features. Unset them."
         )
+    text_seconds = (model.token_seconds * num_tokens).astype(np.float32) if model.token_seconds else None
     loader = StepLoader(
-        Plan(seconds, experiment.batch.seconds, experiment.seed, augment.speeds, experiment.data.weights),
+        Plan(
+            seconds,
+            experiment.batch.seconds,
+            experiment.seed,
+            augment.speeds,
+            experiment.data.weights,
+            text_seconds,
+        ),
         Clips(corpus.select(usable), wanted, cache_bytes),
         TextEncoder(experiment.data.normalizer, saved.tokenizer),
         augment.build(wanted.sample_rate),
         experiment.batch.device_seconds,
+        model.encoder.min_cost_seconds,
     )
     dev = {name: Clips(part, wanted, cache_bytes / 4 / len(sets.dev)) for name, part in sets.dev.items()}
     test = {name: Clips(part, wanted) for name, part in sets.test.items()}
-    return Prepared(saved, loader, screening.num_tokens[usable], dev, test)
+    return Prepared(saved, loader, num_tokens, dev, test)
+
+
+def _require_languages(saved: SavedModel, experiment: Experiment, train: Corpus, *scored: Corpus) -> None:
+    model = saved.model
+    model.require_languages(train.languages)
+    for corpus in scored:
+        model.require_languages(corpus.languages, model.complete(experiment.validation.search))
 
 
 def _input_format(saved: SavedModel) -> InputFormat:
@@ -109,7 +139,13 @@ def _input_format(saved: SavedModel) -> InputFormat:
 def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[SavedModel, Screening]:
     """The first process to arrive does the work. Other ranks, and a resumed run, read its result."""
     data = experiment.data
-    specs = experiment.tokenizer, experiment.architecture, data.normalizer
+    specs = (
+        experiment.tokenizer,
+        experiment.architecture,
+        data.normalizer,
+        experiment.init_from,
+        experiment.keep_vocabulary,
+    )
     settings = repr((specs, experiment.augment.speeds, data.min_seconds, data.max_seconds))
     store.mkdir(parents=True, exist_ok=True)
     folder = store / hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
@@ -119,14 +155,16 @@ def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[Save
             with replacing(folder) as draft:
                 saved.tokenizer.save(draft)
                 np.save(draft / "num_tokens.npy", screening.num_tokens)
+                np.save(draft / "token_ids.npy", np.array(screening.token_ids, np.int64))
                 (draft / "rejected.json").write_text(json.dumps(screening.rejected))
             return saved, screening
     rejected = {
         int(row): tuple(why) for row, why in json.loads((folder / "rejected.json").read_text()).items()
     }
-    return build_model(experiment, load_tokenizer(folder)), Screening(
-        rejected, np.load(folder / "num_tokens.npy")
+    screening = Screening(
+        rejected, np.load(folder / "num_tokens.npy"), np.load(folder / "token_ids.npy").tolist()
     )
+    return build_model(experiment, load_tokenizer(folder)), screening
 
 
 def _report_losses(

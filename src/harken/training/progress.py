@@ -57,12 +57,15 @@ class Reporter(StepCallback):
             }
             name = "WER" if total.mixed_error_rate == total.wer else "mixed error rate"
             self._dev = f"dev {name} {total.mixed_error_rate:.1f}"
-        left = timedelta(
-            seconds=round((now - self._started) / (step - self._first_step) * (module.max_steps - step))
-        )
+        first_stage = module.main_steps_done <= 0
+        steps_left = (module.first_stage_steps if first_stage else module.max_steps) - step
+        left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * steps_left))
         status = (
-            f"{left} left, loss {metrics['loss']:.3f}, {self._dev}, {metrics['audio_s_per_s']:.0f} audio s/s"
+            f"{left} left{' in the first stage' * first_stage}, loss {metrics['loss']:.3f}, {self._dev}, "
+            f"{metrics['audio_s_per_s']:.0f} audio s/s"
         )
+        if not module.main_steps_done:  # The first stage's pace says nothing of the main one's.
+            self._started, self._first_step = now, step
         self._bar.update(self._task, completed=step, description=status)
         if evaluation or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
             level = logging.DEBUG if console.is_terminal and not evaluation else logging.INFO

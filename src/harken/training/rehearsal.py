@@ -14,8 +14,9 @@ from lightning import Callback, LightningModule, Trainer
 from harken.batch import Batch
 from harken.data.plan import Draws
 from harken.errors import HarkenError
-from harken.inference.model_folder import SavedModel
+from harken.inference.model_folder import SavedModel, describe
 from harken.inference.recognizer import Recognizer
+from harken.nn.weights import borrowed_state, decoding_precision, own_state
 from harken.scoring import Transcript, score
 from harken.testing import check_encoder
 from harken.training.module import SpeechModule, explaining_memory
@@ -37,8 +38,12 @@ class Rehearsal(Callback):
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         with torch.random.fork_rng([module.device] if module.device.type == "cuda" else []):
             # A GPU's convolutions and LSTMs round to TF32, and differently for each shape.
-            check_encoder(model.encoder, tolerance=1e-3 if module.device.type == "cpu" else 3e-2)
-            self._train_on_worst_batches(trainer, module)
+            with decoding_precision(model):
+                exact = module.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+                check_encoder(model.encoder, tolerance=1e-3 if exact else 5e-2)
+            for first_stage in {False, module.first_stage_steps > 0}:
+                model.in_first_stage = first_stage
+                self._train_on_worst_batches(trainer, module)
             self._evaluate_longest(module)
             if trainer.is_global_zero:
                 self._save_and_reload()
@@ -70,13 +75,14 @@ class Rehearsal(Callback):
     def _worst_batches(self, num_ranks: int) -> Iterator[Batch]:
         """The longest clips, the most clips, and the longest texts that a device can be given at once."""
         plan = self._loader.plan
-        budget = min(self._loader.device_seconds, plan.batch_seconds / num_ranks + float(plan.seconds.max()))
+        most_audio = plan.batch_seconds / num_ranks + float(plan.seconds.max())
         slowest, fastest = plan.speeds.min(), plan.speeds.max()
         tried = set()
         for key, speed in ((-plan.seconds, slowest), (plan.seconds, fastest), (-self._num_tokens, slowest)):
             rows = np.argsort(key, kind="stable")
-            padded = np.maximum.accumulate(plan.seconds[rows] / speed) * np.arange(1, len(rows) + 1)
-            rows = rows[: max(1, int(np.searchsorted(padded, budget, side="right")))]
+            longest, counts = np.maximum.accumulate(plan.seconds[rows] / speed), np.arange(1, len(rows) + 1)
+            fits = self._loader.costs(longest) * counts <= self._loader.device_seconds
+            rows = rows[: max(1, int(np.sum(fits & (longest * counts <= most_audio))))]
             if frozenset(rows) not in tried:
                 tried.add(frozenset(rows))
                 draws = Draws(rows, np.full(len(rows), speed), plan.seconds[rows] / speed, seeds=rows)
@@ -86,11 +92,17 @@ class Rehearsal(Callback):
         """One batch of the longest dev or test clips, which no limit has screened."""
         clips = max(self._scored, key=lambda clips: clips.corpus.seconds.max())
         seconds, budget = clips.corpus.seconds, module.experiment.batch.device_seconds
-        rows = np.argsort(-seconds, kind="stable")[: max(1, int(budget / seconds.max()))].tolist()
+        rows = np.argsort(-seconds, kind="stable")[
+            : max(1, int(budget / self._loader.costs(seconds).max()))
+        ].tolist()
         utterances = list(clips.corpus.select(rows))
-        recognizer = Recognizer(module.model.eval(), self._saved.tokenizer)
+        recognizer = Recognizer(
+            module.model.eval(), self._saved.tokenizer, module.experiment.validation.search
+        )
         with explaining_memory([utterance.id for utterance in utterances], module.experiment):
-            results = list(recognizer.stream(map(clips.read, rows), budget))
+            results = list(
+                recognizer.stream(map(clips.read, rows), budget, [row.language for row in utterances])
+            )
         transcripts = [
             Transcript(row.id, row.text, result.text) for row, result in zip(utterances, results, strict=True)
         ]
@@ -98,10 +110,15 @@ class Rehearsal(Callback):
 
     def _save_and_reload(self) -> None:
         with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self._folder) as scratch:
-            self._saved.save(Path(scratch, "model"))
-            reloaded = SavedModel.load(Path(scratch, "model")).model.state_dict()
-        for name, value in self._saved.model.state_dict().items():
-            if not torch.equal(value.cpu(), reloaded[name]):
+            folder, model = Path(scratch, "model"), self._saved.model
+            self._saved.save(folder)
+            if borrowed_state(model):  # A second copy of an LLM may not fit, so this one is read into again.
+                before, reloaded = {name: value.clone() for name, value in own_state(model).items()}, model
+                SavedModel(*describe(folder), model).restore(folder)
+            else:
+                before, reloaded = own_state(model), SavedModel.load(folder).model
+        for name, value in own_state(reloaded).items():
+            if not torch.equal(value.cpu(), before[name].cpu()):
                 raise HarkenError(
                     f"{name} changes when it is saved and loaded. Check the disk of {self._folder}."
                 )

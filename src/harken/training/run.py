@@ -11,6 +11,7 @@ from lightning import Trainer
 
 from harken.data.sets import Sets, join, read_sets
 from harken.data.utterance import Utterance
+from harken.pretrained.source import pin_sources
 from harken.training.auto import CorpusFacts
 from harken.training.datamodule import count_workers
 from harken.training.fitting import Fitting
@@ -36,11 +37,12 @@ def train(recipe: Recipe, started: float) -> Outcome:
     draft = recipe.resolve(CorpusFacts())  # Finds a mistyped setting before any data is read.
     keep_freed_memory()
     folder = RunFolder(draft.folder)
-    trainer = build_trainer(draft.trainer, folder.path)
+    trainer = build_trainer(draft.trainer, folder.path, skips_weights=draft.skips_weights)
     if not trainer.is_global_zero:
         logging.getLogger("harken").setLevel(logging.ERROR)
     before_download = time.monotonic()
     paths = draft.data.locate()
+    pin_sources(draft)
     started += time.monotonic() - before_download
     with folder.claimed() if trainer.is_global_zero else nullcontext():
         if draft.data.corpus == "demo" and not draft.data.train:
@@ -57,12 +59,13 @@ def _finish(
     recipe: Recipe, facts: CorpusFacts, sets: Sets, folder: RunFolder, trainer: Trainer, started: float
 ) -> None:
     """Bring the folder to the end of the run, from wherever it stands."""
-    asked = recipe.resolve(facts)
+    asked = recipe.resolve(facts).pinned()
     folder.require_same(asked, sets.fingerprints)
     num_workers = count_workers(asked.data.num_workers, trainer)
     cache_bytes = asked.data.cache_mb * 2**20 / trainer.num_devices / max(1, num_workers)
     prepared = prepare(asked, sets, folder, cache_bytes, writes=trainer.is_global_zero)
-    experiment, max_steps = recipe.fix_length(facts, prepared.loader.plan.steps_per_epoch)
+    steps_per_epoch = prepared.loader.plan.steps_per_epoch
+    experiment, max_steps = recipe.fix_length(asked, facts, steps_per_epoch, folder.first_stage_steps())
     if folder.is_finished(max_steps):
         log.info(f"{folder.path} is already finished. Raise trainer.max_steps to extend it.")
         return

@@ -126,6 +126,10 @@ class RunFolder:
             log.info(f"Resuming from step {step_of(checkpoint):,}.")
         return checkpoint
 
+    def first_stage_steps(self) -> int | None:
+        """Those of the run that the folder holds."""
+        return self._read(self._identity)["first_stage_steps"] if self._holds_work() else None
+
     def _holds_work(self) -> bool:
         """If not, whatever started here left nothing to lose."""
         return bool(list_checkpoints(self.checkpoints)) or self.results.exists() or self.model.exists()
@@ -140,6 +144,7 @@ class RunFolder:
             "settings": asked.model_dump(mode="json"),
             "fingerprints": fingerprints,
             "max_steps": final.trainer.max_steps,
+            "first_stage_steps": final.schedule.first_stage_steps,
         }
         _write(self._identity, json.dumps(identity, indent=2) + "\n")
         _write(

@@ -10,6 +10,11 @@ from harken.spec import Spec
 
 
 class ScheduleSpec(Spec):
+    """A first stage, if there is one, has a short schedule of its own. The rest describes the main stage."""
+
+    first_stage_share: float = Field(0.0, ge=0, lt=1)
+    first_stage_steps: NonNegativeInt | None = None
+    """When set, it takes the place of `first_stage_share`."""
     warmup_share: float = Field(0.1, ge=0, lt=1)
     warmup_steps: NonNegativeInt | None = None
     """When set, it takes the place of `warmup_share`."""
@@ -17,22 +22,44 @@ class ScheduleSpec(Spec):
     """Whether SpecAugment acts in the warm-up too. Masks delay the moment when CTC first finds alignments."""
     decay: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
 
-    def warmup(self, max_steps: int) -> int:
-        if self.warmup_steps is None:
-            return round(self.warmup_share * max_steps)
-        if self.warmup_steps > max_steps:
+    @property
+    def has_first_stage(self) -> bool:
+        return bool(self.first_stage_share if self.first_stage_steps is None else self.first_stage_steps)
+
+    def first_stage(self, max_steps: int) -> int:
+        if self.first_stage_steps is None:
+            return int(self.first_stage_share * max_steps)
+        if self.first_stage_steps >= max_steps:
             raise HarkenError(
-                f"schedule.warmup_steps={self.warmup_steps} is longer than the run, which has {max_steps} "
+                f"schedule.first_stage_steps={self.first_stage_steps} leaves none of the run's {max_steps} "
+                "steps for the main stage. Lower it, or raise trainer.max_steps."
+            )
+        return self.first_stage_steps
+
+    def warmup(self, max_steps: int) -> int:
+        steps = max_steps - self.first_stage(max_steps)
+        if self.warmup_steps is None:
+            return round(self.warmup_share * steps)
+        if self.warmup_steps > steps:
+            span = "the main stage of the run" if steps < max_steps else "the run"
+            raise HarkenError(
+                f"schedule.warmup_steps={self.warmup_steps} is longer than {span}, which has {steps} "
                 "steps, so the learning rate would never peak. Lower it, or raise trainer.max_steps."
             )
         return self.warmup_steps
 
+    def masks(self, step: int, max_steps: int) -> bool:
+        return self.mask_in_warmup or step >= self.first_stage(max_steps) + self.warmup(max_steps)
+
     def factor(self, step: int, max_steps: int) -> float:
         """The share of the peak rate for a step counted from 0. No step of the run gets 0."""
-        warmup = self.warmup(max_steps)
+        first, warmup = self.first_stage(max_steps), self.warmup(max_steps)
+        if step < first:
+            return ScheduleSpec().factor(step, first)
+        step, steps = step - first, max_steps - first
         if step < warmup:
             return (step + 1) / warmup
         if self.decay == "inverse_sqrt":
             return math.sqrt(max(warmup, 1) / (step + 1))
-        done = (step - warmup) / (max_steps - warmup)
+        done = (step - warmup) / (steps - warmup)
         return 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2

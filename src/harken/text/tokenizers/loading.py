@@ -7,6 +7,7 @@ from pathlib import Path
 from harken.errors import HarkenError
 from harken.text.tokenizers.base import VOCABULARY_FILE, Tokenizer
 from harken.text.tokenizers.character import CharacterTokenizer
+from harken.text.tokenizers.pretrained import TOKENIZER_FILE, PretrainedTokenizer
 from harken.text.tokenizers.subword import MODEL_FILE, SubwordTokenizer
 
 
@@ -22,6 +23,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             return CharacterTokenizer(pieces)
         case {"kind": "subword", "sha256": str(digest)}:
             return _load_subwords(folder / MODEL_FILE, digest)
+        case {"kind": "pretrained", "sha256": str(digest)}:
+            return PretrainedTokenizer(_read_checked(folder / TOKENIZER_FILE, digest).decode())
     raise _damaged(path, "does not hold a kind of tokenizer and its pieces")
 
 
@@ -29,11 +32,16 @@ def _are_distinct_characters(pieces: list[object]) -> bool:
     return len({piece for piece in pieces if isinstance(piece, str) and len(piece) == 1}) == len(pieces)
 
 
-def _load_subwords(path: Path, digest: str) -> Tokenizer:
-    model = _read(path)
-    # A model that is cut short can still parse, and would then split text in another way.
-    if hashlib.sha256(model).hexdigest() != digest:
+def _read_checked(path: Path, digest: str) -> bytes:
+    """A model that is cut short can still parse, and would then split text in another way."""
+    content = _read(path)
+    if hashlib.sha256(content).hexdigest() != digest:
         raise _damaged(path, f"does not match its checksum in {VOCABULARY_FILE}")
+    return content
+
+
+def _load_subwords(path: Path, digest: str) -> Tokenizer:
+    model = _read_checked(path, digest)
     try:
         return SubwordTokenizer(model)
     except (RuntimeError, ValueError):

@@ -1,0 +1,23 @@
+# A pretrained encoder, fine-tuned with CTC.
+defaults:
+  - override /encoder: wav2vec2
+  - override /model: ctc
+  - override /optimizer: adamw
+  - override /tokenizer: character
+
+size: tiny
+keep_vocabulary: true
+data:
+  normalizer: default
+optimizer:
+  lr: 1.0e-4
+  lr_factors: {head: 30, lora: 5}
+  clip_norm: 1.0
+schedule:
+  first_stage_share: 0.1
+batch:
+  device_seconds: 100
+pace:
+  batch_seconds: [[1, 15], [10, 100], [100, 400]]
+  epochs: [[0.6, 2], [2, 10], [100, 20]]
+  min_steps: 300

@@ -1,0 +1,22 @@
+# Whisper, fine-tuned whole or with LoRA.
+defaults:
+  - override /encoder: whisper
+  - override /model: whisper
+  - override /optimizer: adamw
+  - override /tokenizer: null
+
+size: small
+encoder:
+  window: full
+  lora: ${model.lora}
+  checkpointing: ${model.checkpointing}
+model:
+  lora: null
+  checkpointing: false
+optimizer:
+  lr_factors: {lora: 10}
+  clip_norm: 1.0
+pace:
+  batch_seconds: [[1, 15], [10, 100], [100, 400]]
+  epochs: [[0.6, 1], [2, 4], [100, 4]]
+  min_steps: 100

@@ -1,0 +1,32 @@
+"""Keeps a frozen encoder's output, for clips that will return unchanged."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from harken.encoders.base import Encoder
+from harken.sequences import Padded
+
+
+class FrameCache:
+    """Frames stay on the host. Once `max_bytes` are held, further clips are encoded each time."""
+
+    def __init__(self, max_bytes: float = 0) -> None:
+        self.free_bytes = max_bytes
+        self._frames: dict[Hashable, Tensor] = {}
+
+    @torch.no_grad()
+    def encode(self, encoder: Encoder, inputs: Padded, keys: Sequence[Hashable]) -> Padded:
+        device, clips = inputs.data.device, inputs.rows()
+        found = {row: self._frames[key] for row, key in enumerate(keys) if key in self._frames}
+        missing = [row for row in range(len(keys)) if row not in found]
+        # A CPU is as fast one clip at a time. Its rounding then has no batch to depend on, so resuming is exact.
+        for rows in [[row] for row in missing] if device.type == "cpu" or not missing else [missing]:
+            encoded = encoder(Padded.from_rows([clips[row] for row in rows]))
+            for row, frames in zip(rows, encoded.rows(), strict=True):
+                found[row] = frames
+                if frames.nbytes <= self.free_bytes:
+                    self._frames[keys[row]] = frames.to("cpu", copy=True)
+                    self.free_bytes -= frames.nbytes
+        return Padded.from_rows([found[row].to(device, non_blocking=True) for row in range(len(keys))])

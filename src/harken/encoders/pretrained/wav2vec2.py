@@ -1,0 +1,95 @@
+"""wav2vec2 and its kin: HuBERT, WavLM, MMS and w2v-BERT."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from harken.encoders.pretrained.base import PretrainedEncoder
+from harken.sequences import Padded
+
+if TYPE_CHECKING:
+    from harken.encoders.pretrained.spec import PretrainedEncoderSpec
+
+
+class _Family(PretrainedEncoder):
+    """Only the transformer sees a batch. A group norm or a strided adapter sees padding even with a mask."""
+
+    def __init__(self, network: Any, extractor: Any, spec: "PretrainedEncoderSpec") -> None:
+        super().__init__(network, extractor, spec)
+        config = network.config
+        adapted = getattr(network, "adapter", None) is not None
+        self.output_dim = config.output_hidden_size if adapted else config.hidden_size
+        self._feature_seconds = self.hop_samples() / self.sample_rate
+        self.frame_seconds = self._feature_seconds * (
+            config.adapter_stride**config.num_adapter_layers if adapted else 1
+        )
+
+    @abstractmethod
+    def hop_samples(self) -> int: ...
+
+    @abstractmethod
+    def features(self, clip: Tensor) -> Tensor:
+        """(samples,) to (frames, dim)."""
+
+    def layers(self) -> nn.Module:
+        return self.network.encoder.layers
+
+    def encode(self, inputs: Padded, seeds: Sequence[int] | None) -> Padded:
+        features = Padded.from_rows([self.features(clip) for clip in inputs.rows()])
+        projected = self.network.feature_projection(features.data)
+        frames = features.with_data(projected[0] if isinstance(projected, tuple) else projected)
+        frames = self.augment(frames, seeds, 1 / self._feature_seconds)
+        hidden = self.network.encoder(frames.grid(), attention_mask=frames.mask)[0]
+        if feed_forward := getattr(self.network, "intermediate_ffn", None):
+            hidden = hidden + 0.5 * feed_forward(hidden)
+        frames = frames.with_data(hidden)
+        if adapter := getattr(self.network, "adapter", None):
+            return Padded.from_rows([adapter(row[None])[0] for row in frames.rows()])
+        return frames
+
+
+class Wav2Vec2(_Family):
+    def hop_samples(self) -> int:
+        return math.prod(self.network.config.conv_stride)
+
+    def convolutions(self) -> nn.Module:
+        return self.network.feature_extractor
+
+    def output_lengths(self, num_samples: Tensor) -> Tensor:
+        return self.network._get_feat_extract_output_lengths(num_samples).clamp(min=0)
+
+    def features(self, clip: Tensor) -> Tensor:
+        if self.extractor.do_normalize:
+            clip = (clip - clip.mean()) / (clip.var(correction=0) + 1e-7).sqrt()
+        hidden = clip[None, None]
+        for (
+            layer
+        ) in self.network.feature_extractor.conv_layers:  # Its own forward asks for the audio's gradient.
+            hidden = layer(hidden)
+        return hidden[0].T
+
+
+class Wav2Vec2Bert(_Family):
+    """Reads stacked filter-bank frames, which its feature extractor makes on the host."""
+
+    _WINDOW, _HOP = 400, 160  # The extractor has them as constants.
+
+    def hop_samples(self) -> int:
+        return self._HOP * self.extractor.stride
+
+    def convolutions(self) -> nn.Module:
+        return nn.Identity()
+
+    def output_lengths(self, num_samples: Tensor) -> Tensor:
+        return self.network._get_feat_extract_output_lengths(self._num_features(num_samples))
+
+    def features(self, clip: Tensor) -> Tensor:
+        made = self.extractor(clip.cpu().numpy(), sampling_rate=self.sample_rate, return_tensors="pt")
+        return made["input_features"][0, : int(self._num_features(torch.tensor(len(clip))))].to(clip.device)
+
+    def _num_features(self, num_samples: Tensor) -> Tensor:
+        return (num_samples - self._WINDOW + self._HOP).clamp(min=0) // self.hop_samples()

@@ -1,0 +1,102 @@
+"""An encoder with a CTC head and a Transformer decoder, trained and searched together."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from harken.batch import Batch, Languages
+from harken.decoding.attention import AttentionScorer, rescore
+from harken.decoding.beam import Mixture, Scorer, beam_search
+from harken.decoding.ctc_beam import ctc_search
+from harken.decoding.ctc_prefix import CtcPrefixScorer
+from harken.decoding.hypothesis import NBest
+from harken.decoding.search import Method, Search
+from harken.encoders import Encoder
+from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, TextFacts
+from harken.models.ctc import CtcHead
+from harken.models.output_cap import OutputCap
+from harken.nn.cross_entropy import cross_entropy, require_ids_below, with_end
+from harken.nn.decoder import Decoder, DecoderSpec
+from harken.sequences import Padded
+from harken.text.tokenizers import Tokenizer
+
+
+@MODELS.register
+class CtcAttentionSpec(ModelSpec):
+    kind: str = "ctc_attention"
+    decoder: DecoderSpec = DecoderSpec()
+    ctc_weight: float = Field(0.3, ge=0, le=1)
+    """CTC's share of the loss. At 0 there is no CTC head, and at 1 no decoder."""
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    search: Search = Search(beam=10)
+    """How the model decodes unless it is told otherwise."""
+
+    def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "CtcAttentionModel":
+        return CtcAttentionModel(encoder, tokenizer.vocab_size, self)
+
+
+class CtcAttentionModel(Model):
+    """CTC's blank and the decoder's end are both the last class, so their scores line up."""
+
+    def __init__(self, encoder: Encoder, vocab_size: int, spec: CtcAttentionSpec) -> None:
+        super().__init__(encoder)
+        self.spec, self._end = spec, vocab_size
+        self.head = CtcHead(encoder.output_dim, vocab_size) if spec.ctc_weight > 0 else None
+        self.decoder = Decoder(spec.decoder, encoder.output_dim, vocab_size) if spec.ctc_weight < 1 else None
+        self.cap = OutputCap()
+
+    def observe_text(self, facts: TextFacts) -> None:
+        self.cap.fit(facts.top_token_rate)
+
+    def forward(self, batch: Batch) -> Loss:
+        require_ids_below(self._end, batch.targets, batch.ids)
+        frames, parts = self.encode(batch), {}
+        if self.head:
+            parts["ctc"] = self.spec.ctc_weight * self.head.loss(frames, batch)
+        if self.decoder:
+            parts["attention"] = (1 - self.spec.ctc_weight) * self._decoder_loss(self.decoder, frames, batch)
+        count = int(batch.targets.lengths.sum()) + len(frames)
+        return Loss(torch.stack(list(parts.values())).sum(), count, {k: v.detach() for k, v in parts.items()})
+
+    def complete(self, search: Search) -> Search:
+        methods: list[Method] = ["joint", "rescore", "attention", "ctc"]
+        if not (self.head and self.decoder):
+            methods = ["ctc" if self.head else "attention"]
+        search = search.over(self.spec.search)
+        search.require_only(f"a model with ctc_weight={self.spec.ctc_weight:g}", methods, ["ctc_weight"])
+        return search.over(Search(method=methods[0], ctc_weight=self.spec.ctc_weight))
+
+    def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
+        frames, beam, weight = self.encoder(inputs), search.beam or 1, search.ctc_weight or 0.0
+        if self.head and search.method == "ctc":
+            return ctc_search(self.head.log_probs(frames), beam, search.nbest)
+        if self.head and self.decoder and search.method == "rescore":
+            lists = rescore(self.decoder, frames, ctc_search(self.head.log_probs(frames), beam, beam), weight)
+            return [hypotheses[: search.nbest] for hypotheses in lists]
+        scorers: list[tuple[float, Scorer]] = []
+        if self.head and search.method == "joint":
+            scorers.append((weight, CtcPrefixScorer(self.head.log_probs(frames))))
+        if self.decoder:
+            scorers.append((1 - weight if scorers else 1.0, AttentionScorer(self.decoder, frames)))
+        caps = self.cap(inputs.lengths / self.encoder.sample_rate) * (frames.lengths > 0)
+        return beam_search(Mixture(*scorers), caps.tolist(), self._end, beam, search.nbest)
+
+    def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
+        num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))
+        by_text = self.head.reject_text(tokens, num_frames) if self.head else None
+        return self.reject_audio(num_samples, num_frames, self.max_samples) or by_text
+
+    def vocabulary_layers(self) -> list[nn.Module]:
+        layers = [self.head, *([self.decoder.embedding, self.decoder.output] if self.decoder else [])]
+        return [layer for layer in layers if layer]
+
+    def _decoder_loss(self, decoder: Decoder, frames: Padded, batch: Batch) -> Tensor:
+        targets = batch.targets
+        inputs = Padded(functional.pad(targets.grid(), (1, 0), value=self._end), targets.lengths + 1)
+        inputs = inputs.to(frames.data.device)
+        states = inputs.with_data(decoder(inputs.data[:, None], decoder.start(frames))[:, 0]).pack().data
+        labels = with_end(targets.rows(), self._end)
+        return cross_entropy(decoder.output, self._end + 1, states, labels, self.spec.label_smoothing)

@@ -1,0 +1,125 @@
+"""The model: each row is prompt, projected audio, prompt, transcript and an end token."""
+
+import bisect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harken.batch import Batch, Languages
+from harken.decoding.beam import beam_search
+from harken.decoding.hypothesis import NBest
+from harken.decoding.search import Search
+from harken.encoders import Encoder
+from harken.models.base import Loss, Model, Rejection, TextFacts
+from harken.models.output_cap import OutputCap
+from harken.models.slam.alignment import EmbeddingCtc
+from harken.models.slam.language_model import LanguageModel
+from harken.models.slam.prompt import PromptTokens
+from harken.nn.cross_entropy import cross_entropy, require_ids_below, with_end
+from harken.nn.projectors import Projector
+from harken.sequences import Padded
+
+_HOUR = 3600
+
+
+class SlamModel(Model):
+    """In the first stage the projector learns by CTC against the LLM's embeddings, and the LLM does not run."""
+
+    frame_norm: Tensor
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        projector: Projector,
+        llm: LanguageModel,
+        prompt: PromptTokens,
+        match_scale: bool,
+    ) -> None:
+        super().__init__(encoder)
+        self.projector, self.llm, self.prompt = projector, llm, prompt
+        self.alignment, self.cap = EmbeddingCtc(llm.dim), OutputCap()
+        self.token_seconds = _HOUR / max(1, self._num_frames(_HOUR * encoder.sample_rate))
+        self._match_scale = match_scale
+        self._room = llm.context - len(prompt.before) - len(prompt.after)
+        self._seen_tokens = torch.arange(llm.num_tokens)
+        sample = llm.embed(self._seen_tokens[:: max(1, llm.num_tokens // 4096)])
+        self.register_buffer("frame_norm", sample.norm(dim=-1).median())
+
+    def observe_text(self, facts: TextFacts) -> None:
+        self._seen_tokens = torch.tensor(facts.token_ids, dtype=torch.int64)
+        self.cap.fit(facts.top_token_rate)
+
+    def forward(self, batch: Batch) -> Loss:
+        require_ids_below(self.llm.num_tokens, batch.targets, batch.ids)
+        audio = self._project(self.encode(batch))
+        if self.in_first_stage:
+            total, count = self.alignment(audio, batch, self._seen_tokens, self.llm.embed(self._seen_tokens))
+            return Loss(total, count, {"ctc": total.detach()})
+        prompts, texts = self._prompts(audio), batch.targets.rows()
+        rows = [
+            torch.cat([prompt, self.llm.embed(text)]) for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        states = self.llm.states(Padded.from_rows(rows)).rows()
+        # The prompt's last position predicts the first token, and the text's last one predicts the end.
+        predictors = torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(states, prompts, strict=True)])
+        labels = with_end(texts, self.prompt.end)
+        total = cross_entropy(self.llm.logits, self.llm.num_tokens, predictors, labels)
+        return Loss(total, len(labels), {"cross_entropy": total.detach()})
+
+    def complete(self, search: Search) -> Search:
+        search.require_only("a SLAM-ASR model", ["attention"])
+        return search.over(Search(method="attention"))
+
+    def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
+        audio = self._project(self.encoder(inputs))
+        caps = self.cap(inputs.lengths / self.encoder.sample_rate).minimum(self._room - audio.lengths)
+        caps = caps.clamp(min=0) * (audio.lengths > 0)  # A clip too short for a frame says nothing.
+        scorer = self.llm.scorer(self._prompts(audio))
+        return beam_search(
+            scorer, caps.tolist(), self.prompt.end, search.beam or 1, search.nbest, per_token=True
+        )
+
+    @property
+    def max_samples(self) -> int | None:
+        """What leaves room in the LLM's context for the text of fast speech."""
+        rate = self.encoder.sample_rate
+        tokens_per_sample = float(self.cap.tokens_per_second) / rate
+        fitting = bisect.bisect(
+            range(_HOUR * rate),
+            self._room,
+            key=lambda count: self._num_frames(count) + tokens_per_sample * count,
+        )
+        return min(fitting - 1, self.encoder.max_samples or fitting)
+
+    def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
+        num_frames = self._num_frames(num_samples)
+        if (highest := max(tokens, default=0)) >= self.llm.num_tokens:
+            message = f"The text has the token id {highest}, and the LLM embeds {self.llm.num_tokens}."
+            return Rejection("unknown_token", f"{message} Remove that token from the text.")
+        if num_frames + len(tokens) > self._room:
+            return Rejection(
+                "beyond_context",
+                f"{self.llm.context - self._room} prompt tokens, {num_frames} audio frames and {len(tokens)} text "
+                f"tokens exceed the LLM's {self.llm.context} positions. Split the clip, or raise "
+                "model.projector.factor.",
+            )
+        return self.reject_audio(num_samples, num_frames, self.encoder.max_samples)
+
+    def _num_frames(self, num_samples: int) -> int:
+        return int(self.projector.output_lengths(self.encoder.output_lengths(torch.tensor([num_samples]))))
+
+    def _project(self, frames: Padded) -> Padded:
+        audio = self.projector(frames)
+        values = audio.grid().float()
+        if self._match_scale:
+            values = functional.normalize(values, dim=-1) * self.frame_norm
+        return audio.with_data(values)
+
+    def _prompts(self, audio: Padded) -> list[Tensor]:
+        before, after = (
+            self.llm.embed(torch.tensor(ids, dtype=torch.int64))
+            for ids in (self.prompt.before, self.prompt.after)
+        )
+        return [torch.cat([before, row, after]) for row in audio.rows()]

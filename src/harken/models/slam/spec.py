@@ -1,0 +1,59 @@
+"""The settings of SLAM-ASR."""
+
+from collections.abc import Iterable
+from typing import ClassVar, Self
+
+from harken.encoders import Encoder, EncoderSpec
+from harken.errors import HarkenError
+from harken.models.base import MODELS, ModelSpec
+from harken.models.slam.language_model import LlmSpec
+from harken.models.slam.model import SlamModel
+from harken.models.slam.prompt import PromptSpec, PromptTokens
+from harken.nn.projectors import AnyProjector, StackSpec
+from harken.pretrained.tokenizer import own_tokenizer
+from harken.testing import check_projector
+from harken.text.tokenizers import Tokenizer, TokenizerSpec
+
+
+@MODELS.register
+class SlamSpec(ModelSpec):
+    kind: str = "slam"
+    llm: LlmSpec
+    projector: AnyProjector = StackSpec()
+    match_embedding_scale: bool = True
+    """Whether each projected frame is scaled to the typical length of the LLM's embeddings."""
+    prompt: PromptSpec = PromptSpec()
+    prompt_tokens: PromptTokens | None = None
+    """A run works these out from `prompt`."""
+    has_first_stage: ClassVar[bool] = True
+
+    @property
+    def skips_weights(self) -> bool:
+        return True
+
+    def settled(self) -> Self:
+        return self.model_copy(update={"prompt_tokens": self._tokenize_prompt()})
+
+    def make_tokenizer(
+        self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
+    ) -> Tokenizer:
+        return own_tokenizer(self.llm, spec)
+
+    def build(self, encoder: Encoder, tokenizer: Tokenizer) -> SlamModel:
+        llm = self.llm.build()
+        projector = self.projector.build(encoder.output_dim, llm.dim)
+        check_projector(projector, encoder.output_dim, llm.dim)
+        prompt = self.prompt_tokens or self._tokenize_prompt()
+        if (highest := max(*prompt.before, *prompt.after, prompt.end, 0)) >= llm.num_tokens:
+            raise HarkenError(
+                f"The prompt has the token id {highest}, but {self.llm.source} embeds only {llm.num_tokens}. "
+                "Its tokenizer and weights do not belong together."
+            )
+        if len(prompt.before) + len(prompt.after) + 2 > llm.context:
+            raise HarkenError(
+                f"The prompt fills all {llm.context} positions of {self.llm.source}. Shorten it."
+            )
+        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale)
+
+    def _tokenize_prompt(self) -> PromptTokens:
+        return self.prompt.tokens(self.llm.read("AutoTokenizer"))

@@ -1,0 +1,137 @@
+"""The model: each row is the start tokens, a transcript and an end token, attending to at most 30 s of audio."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from harken.batch import Batch, Languages
+from harken.decoding.beam import beam_search
+from harken.decoding.hypothesis import Hypothesis, NBest
+from harken.decoding.search import Search
+from harken.encoders.pretrained.whisper import Whisper
+from harken.errors import HarkenError
+from harken.models.base import Loss, Model, Rejection, TextFacts
+from harken.models.output_cap import OutputCap
+from harken.models.whisper.prompt import StartTokens
+from harken.models.whisper.scorer import WhisperScorer, run_decoder
+from harken.nn.cross_entropy import cross_entropy, require_ids_below, with_end
+from harken.sequences import Padded
+
+if TYPE_CHECKING:
+    from harken.models.whisper.spec import WhisperSpec
+
+_TOKENS_PER_SECOND = 15.0  # All that Whisper's positions allow in a full window.
+
+
+class WhisperModel(Model):
+    banned: Tensor
+    banned_first: Tensor
+
+    def __init__(self, encoder: Whisper, decoder: Any, config: Any, spec: "WhisperSpec") -> None:
+        """`config` is the model's generation config."""
+        super().__init__(encoder)
+        encoder.keeps_silence = True
+        self.decoder, self.spec, self.cap = decoder, spec, OutputCap(_TOKENS_PER_SECOND)
+        self.starts = StartTokens.of(config, encoder.spec.source, spec.stand_in_language)
+        self._end, self._window_samples = int(torch.tensor(config.eos_token_id).min()), encoder.window_samples
+        self._max_tokens = decoder.embed_positions.num_embeddings - len(self.starts)
+        classes = torch.arange(decoder.embed_tokens.num_embeddings)
+        banned, banned_first = (
+            torch.isin(classes, torch.tensor(ids or [], dtype=torch.int64))
+            for ids in (config.suppress_tokens, config.begin_suppress_tokens)
+        )
+        self.register_buffer("banned", banned | (classes > self._end))  # Those are control tokens.
+        self.register_buffer("banned_first", banned_first)
+
+    @property
+    def max_samples(self) -> int:
+        return self._window_samples
+
+    def observe_text(self, facts: TextFacts) -> None:
+        self.cap.fit(facts.top_token_rate)
+        # Whisper bans symbols such as quotation marks. A fine-tuned one may write what its texts hold, or nothing.
+        self.banned[list(facts.token_ids)] = False
+        self.banned_first.fill_(False)
+
+    def require_languages(self, languages: Iterable[str | None], search: Search | None = None) -> None:
+        for language in languages:
+            if chosen := self._language(language, search):
+                self.starts.build(chosen, (search and search.task) or self.spec.task)
+            elif search is None:
+                raise HarkenError(
+                    "Whisper must be told the language of its training speech, and some rows have none. "
+                    "Set model.language=CODE, or give each row a `language`."
+                )
+
+    def forward(self, batch: Batch) -> Loss:
+        require_ids_below(self._end, batch.targets, batch.ids)
+        texts, frames = batch.targets.rows(), self.encode(batch)
+        starts = self._starts(frames, [self._language(row) for row in batch.languages], self.spec.task)
+        rows = Padded.from_rows([torch.cat(row) for row in zip(starts, texts, strict=True)]).to(
+            frames.data.device
+        )
+        states = rows.with_data(run_decoder(self.decoder, rows.data, frames)).rows()
+        # The last start token predicts the first of the text.
+        predictors, labels = (
+            torch.cat([row[len(self.starts) - 1 :] for row in states]),
+            with_end(texts, self._end),
+        )
+        total = cross_entropy(self._logits, len(self.banned), predictors, labels, self.spec.label_smoothing)
+        return Loss(total, len(labels), {"cross_entropy": total.detach()})
+
+    def complete(self, search: Search) -> Search:
+        search.require_only("Whisper", ["attention"], ["language", "task"])
+        self.require_languages([None], search)
+        return search.over(Search(method="attention", task=self.spec.task))
+
+    def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
+        if (longest := int(inputs.lengths.max())) > self._window_samples:
+            raise ValueError(f"Whisper decodes {self._window_samples} samples at most, not {longest}.")
+        found = {}
+        if audible := inputs.lengths.nonzero()[:, 0].tolist():
+            inputs = inputs.select(audible)
+            frames = self.encoder(inputs)
+            chosen = [self._language(languages[row], search) for row in audible]
+            starts = self._starts(frames, chosen, search.task or self.spec.task).to(frames.data.device)
+            scorer = WhisperScorer(self.decoder, frames, starts, self.banned, self.banned_first)
+            caps = self.cap(inputs.lengths / self.encoder.sample_rate).clamp(max=self._max_tokens).tolist()
+            lists = beam_search(scorer, caps, self._end, search.beam or 1, search.nbest, per_token=True)
+            found = dict(zip(audible, lists, strict=True))
+        return [found.get(row, [Hypothesis((), 0.0)]) for row in range(len(languages))]
+
+    def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
+        if len(tokens) > self._max_tokens:
+            return Rejection(
+                "text_too_long",
+                f"The text has {len(tokens)} tokens, and Whisper has room for {self._max_tokens}. Split the clip.",
+            )
+        return self.reject_audio(num_samples, min(num_samples, 1), self.max_samples)
+
+    def _language(self, of_row: str | None, search: Search | None = None) -> str | None:
+        """What the caller says, else the row, else the model. None leaves Whisper to detect it."""
+        only = None if self.starts.languages else "en"
+        return (
+            (search and search.language)
+            or of_row
+            or self.spec.language
+            or self.spec.stand_in_language
+            or only
+        )
+
+    def _starts(self, frames: Padded, languages: Languages, task: str) -> Tensor:
+        detected = iter(self._detect(frames.select([row for row, name in enumerate(languages) if not name])))
+        return torch.tensor([self.starts.build(name or next(detected), task) for name in languages])
+
+    @torch.no_grad()
+    def _detect(self, frames: Padded) -> list[str]:
+        if not len(frames):
+            return []
+        start = torch.full((len(frames), 1), self.starts.start, device=frames.data.device)
+        logits = self._logits(run_decoder(self.decoder, start, frames)[:, 0])
+        codes = list(self.starts.languages)
+        return [codes[index] for index in logits[:, list(self.starts.languages.values())].argmax(1).tolist()]
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return states @ self.decoder.embed_tokens.weight.T

@@ -1,0 +1,92 @@
+"""Which of a model's weights are its own, and which a pretrained source can supply again."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+_ORIGIN = "harken_origin"
+_SAMPLES = 256
+
+Origin = Literal["new", "borrowed", "copied"]
+"""Made at random; as its pretrained source has it; or taken from a place that will not be asked again."""
+
+
+def origin(weight: Tensor) -> Origin:
+    return getattr(weight, _ORIGIN, "new")
+
+
+def mark(module: nn.Module, as_: Origin) -> None:
+    for weight in module.parameters():
+        setattr(weight, _ORIGIN, as_)
+
+
+@torch.no_grad()
+def overwrite(weight: Tensor, value: Tensor) -> None:
+    weight.copy_(value)
+    setattr(weight, _ORIGIN, "copied")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def store_frozen_in_bf16(module: nn.Module) -> None:
+    """Halve the pretrained matrices that will not train. Under autocast they are used in bf16 anyway."""
+    for weight in borrowed_state(module).values():
+        if weight.ndim > 1:
+            weight.data = weight.data.bfloat16()
+
+
+def decoding_precision(module: nn.Module) -> torch.autocast:
+    """fp32, unless some weights are stored in bf16."""
+    weights = list(module.parameters())
+    halved = any(weight.dtype == torch.bfloat16 for weight in weights)
+    return torch.autocast(weights[0].device.type, torch.bfloat16, enabled=halved)
+
+
+def frozen_state(module: nn.Module) -> dict[str, Tensor]:
+    weights = module.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in weights if not weight.requires_grad}
+
+
+def trained_state(module: nn.Module) -> dict[str, Tensor]:
+    """All that training can change, which is what a checkpoint holds."""
+    frozen = frozen_state(module)
+    return {name: value for name, value in module.state_dict().items() if name not in frozen}
+
+
+def borrowed_state(module: nn.Module) -> dict[str, Tensor]:
+    """What a model folder names by its source, and does not copy."""
+    return {name: weight for name, weight in frozen_state(module).items() if origin(weight) == "borrowed"}
+
+
+def own_state(module: nn.Module) -> dict[str, Tensor]:
+    borrowed = borrowed_state(module)
+    return {name: value for name, value in module.state_dict().items() if name not in borrowed}
+
+
+def fingerprint(state: Mapping[str, Tensor]) -> str:
+    """Tells one set of weights from another. It samples each, in bf16, so it is quick and survives that cast."""
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        values = state[name].detach().flatten()
+        sample = values[:: max(1, len(values) // _SAMPLES)].bfloat16().float().cpu()
+        digest.update(str(tuple(state[name].shape)).encode() + sample.numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def load_exactly(module: nn.Module, state: Mapping[str, Tensor], required: Mapping[str, Tensor]) -> None:
+    """Load `state`, which must hold all that is `required` and nothing that `module` lacks."""
+    weights = module.state_dict(keep_vars=True)
+    if odd := sorted(required.keys() - state.keys()) + sorted(state.keys() - weights.keys()):
+        raise ValueError(f"{len(odd)} weights are missing or unexpected, such as {', '.join(odd[:3])}")
+    for name, value in state.items():
+        if value.shape != weights[name].shape:
+            raise ValueError(f"{name} is {tuple(value.shape)}, and should be {tuple(weights[name].shape)}")
+        with torch.no_grad():
+            weights[name].copy_(value)
+        if origin(weights[name]) == "borrowed":
+            setattr(weights[name], _ORIGIN, "copied")

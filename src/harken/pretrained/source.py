@@ -1,0 +1,116 @@
+"""Where pretrained weights come from: a name on the Hugging Face hub, or a folder."""
+
+import re
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from harken.errors import HarkenError
+from harken.nn.weights import mark
+from harken.spec import Spec
+
+S = TypeVar("S", bound=Spec)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"]
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether `name` could be one. A mistyped path, such as `runs/x` beside a folder `runs`, is not."""
+    owner, slash, _ = name.partition("/")
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not (slash and Path(owner).is_dir())
+
+
+class Pretrained(Spec):
+    source: str
+    """A hub name or a folder."""
+    revision: str | None = None
+    """For a hub name. A run fixes it to a commit."""
+
+    @property
+    def folder(self) -> Path:
+        """The files on this machine, downloaded if need be."""
+        local = Path(self.source).expanduser()
+        if not local.is_dir():
+            if not is_hub_name(self.source):
+                raise HarkenError(f"{local} is not a folder. Restore it, or name a model on the hub.")
+            return _download(self.source, self.revision)
+        if not (local / "config.json").is_file():
+            raise HarkenError(f"{local} has no config.json. Name a folder that `save_pretrained` wrote.")
+        return local.resolve()
+
+    def pinned(self) -> Self:
+        """The same weights, under a name that will mean them in any folder and on any day."""
+        if Path(self.source).expanduser().is_dir():
+            return self.model_copy(update={"source": str(self.folder)})
+        return self.model_copy(update={"revision": self.folder.name})
+
+    def read(self, class_name: str, **options: Any) -> Any:
+        """`transformers.<class_name>.from_pretrained`, which never runs code from the source."""
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        folder = self.folder
+        try:
+            return getattr(transformers, class_name).from_pretrained(
+                folder, trust_remote_code=False, **options
+            )
+        except Exception as error:  # Each file format has errors of its own.
+            raise HarkenError(
+                f"transformers cannot load {self.source} as {class_name}: {_first_line(error)}\n"
+                "Check that it is whole, and the right sort of model for this part."
+            ) from None
+
+    def read_model(self, class_name: str, **options: Any) -> Any:
+        """A model in fp32, with every weight marked as one that its source can supply again."""
+        model, report = self.read(class_name, dtype=torch.float32, output_loading_info=True, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise HarkenError(
+                f"{self.source} lacks {len(missing)} of the weights of a {type(model).__name__}, such as "
+                f"{missing[0]}. They would be random. Name a whole model of that sort."
+            )
+        mark(model, "borrowed")
+        return model
+
+
+def pin_sources(spec: S) -> S:
+    """`spec` with every pretrained part in it downloaded and pinned."""
+    parts = {name: pin_sources(part) for name, part in spec if isinstance(part, Spec)}
+    return (spec.pinned() if isinstance(spec, Pretrained) else spec).model_copy(update=parts)
+
+
+@cache
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(patterns: list[str], commit: str | None) -> Path:
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    try:
+        with disable_progress_bars():
+            folder = fetch(_SMALL_FILES, revision)
+        for patterns in _WEIGHT_FILES:  # A repository often holds the same weights in several formats.
+            with disable_progress_bars() if _holds(folder, patterns) else nullcontext():
+                fetch(patterns, folder.name)
+            if _holds(folder, patterns):
+                break
+    except Exception as error:  # The client's errors come from several libraries.
+        raise HarkenError(
+            f"'{name}' is not a folder, and cannot be downloaded from the Hugging Face hub: "
+            f"{_first_line(error)}\nCheck the name and the network, run `hf auth login` for a gated model, "
+            "or name a folder."
+        ) from None
+    return folder
+
+
+def _holds(folder: Path, patterns: list[str]) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
