@@ -41,7 +41,7 @@ class _Tally:
 
 def run(arguments: argparse.Namespace) -> int:
     """The status is 1 if some rows were left out."""
-    out: Path = arguments.out.expanduser()
+    out: Path = Path(os.path.expanduser(arguments.out))  # noqa: PTH111 (never raises)
     if out.suffix not in (".jsonl", ".json") or out.is_dir():
         raise HarkenError(f"The output, {out}, must be a file whose name ends in .jsonl.")
     reading = formats.read(arguments.data, read_options(arguments))

@@ -83,3 +83,11 @@ def test_parquet_without_text_or_without_its_end_is_refused(read, write, tmp_pat
         read(path)
     with pytest.raises(HarkenError, match="damaged Parquet"):
         read(write("cut.parquet", path.read_bytes()[:-20]))
+
+
+def test_embedded_clips_that_share_a_sentence_id_are_told_apart(read, tmp_path):
+    pq.write_table(
+        pa.table({"id": [7, 7], "audio": [b"x", b"y"], "text": ["a", "a"]}), tmp_path / "m.parquet"
+    )
+    result = read(tmp_path / "m.parquet")
+    assert (len(set(result.ids)), "'id' has repeated values" in result.notes) == (2, True)

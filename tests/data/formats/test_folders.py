@@ -124,3 +124,11 @@ def test_plain_audio_is_not_a_corpus(read, write, tmp_path):
     assert formats.splits(tmp_path) == {}
     assert read(audio.parent, need_text=False).texts == [""]
     assert formats.is_corpus(write("files.txt", "train/a.wav\n"))
+
+
+def test_timits_sample_range_is_not_part_of_the_transcript(read, write, tmp_path):
+    for name in "SA1.WAV", "SA1.PHN", "other.wav":
+        write(name)
+    write("SA1.TXT", "0 46797 She had your dark suit.\n")
+    write("other.txt", "0 1 2 3")
+    assert read(tmp_path).texts == ["She had your dark suit.", "0 1 2 3"]

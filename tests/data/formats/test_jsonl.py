@@ -182,3 +182,8 @@ def test_every_row_is_kept_or_rejected(read, scratch, records):
     (scratch / "m.jsonl").write_text(lines(*records))
     result = read(scratch / "m.jsonl")
     assert sorted(row.line for row in result.kept + result.rejected) == list(range(1, len(records) + 1))
+
+
+def test_a_speaker_that_pandas_left_empty_is_unknown(read, write):
+    result = read(write("m.jsonl", '{"audio_filepath": "a.wav", "text": "hi", "speaker": NaN}'))
+    assert [row.speaker for row in result.kept] == [None]

@@ -177,3 +177,35 @@ def test_a_zip_that_is_no_sound_workbook_is_refused(read, tmp_path, name, size, 
         archive.writestr(name, bytes(size))
     with pytest.raises(HarkenError, match=cause):
         read(tmp_path / "m.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("header", "times"),
+    [
+        ("begin,end", "1.5,4"),
+        ("Start Time (s),End Time (s)", "1.5,4"),
+        ("start_ms,end_ms", "1500,4000"),
+        ("Offset (ms),Duration (ms)", "1500,2500"),
+    ],
+)
+def test_a_segment_is_read_under_its_usual_names_and_units(read, write, header, times):
+    source = read(write("m.csv", f"file,{header},text\na.wav,{times},hi\n")).kept[0].source
+    assert (source.offset, source.duration) == (1.5, 2.5)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["file,start_sample,text\na.wav,800,hi\n", '{"file": "a.wav", "start_sample": 800, "text": "hi"}'],
+)
+def test_a_start_that_is_not_read_is_reported(read, write, content):
+    assert "'start_sample' is not read" in read(write("m.txt", content)).notes
+
+
+def test_a_transcript_that_spills_into_an_unnamed_column_is_not_cut(read, write):
+    result = read(write("m.csv", "path,text,\na.wav,hello, there\nb.wav,yes,\n"))
+    assert (result.texts, result.faults) == (["yes"], [(2, "bad_row")])
+
+
+def test_a_speaker_in_ljspeechs_third_column_is_not_taken_for_the_text(read, write):
+    with pytest.raises(HarkenError, match="'anna', is too short to be the transcript"):
+        read(write("metadata.csv", "a|good morning to you|anna\nb|and to you as well|ben\n"))

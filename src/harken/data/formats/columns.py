@@ -4,6 +4,12 @@ import functools
 import unicodedata
 from collections.abc import Iterable
 
+
+def _with_units(names: str) -> str:
+    units = ("", "_s", "_sec", "_secs", "_seconds", "_ms")
+    return " ".join(name + unit for name in names.split() for unit in units)
+
+
 # Where a row has several names for one role, the earliest here wins.
 NAMES = {
     "audio": (
@@ -15,9 +21,9 @@ NAMES = {
     "id": "id utterance_id utt_id utt key",
     "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
     "language": "language lang locale",
-    "duration": "duration duration_s duration_sec duration_seconds",
-    "offset": "offset offset_s start start_s start_sec start_seconds start_time begin_time",
-    "end": "end end_s end_sec end_seconds end_time stop",
+    "duration": _with_units("duration"),
+    "offset": _with_units("offset start start_time begin begin_time segment_start"),
+    "end": _with_units("end end_time stop stop_time segment_end"),
     "channel": "channel",
     "split": "split",
 }
@@ -47,6 +53,21 @@ def repeated_name(names: tuple[str, ...]) -> str | None:
     """A name in use that stands twice, so that nobody can tell which is meant."""
     folded = [fold(name) for name in names]
     return next((name for name in roles_of(names).values() if folded.count(fold(name)) > 1), None)
+
+
+@functools.lru_cache(maxsize=256)
+def in_milliseconds(name: str) -> bool:
+    return fold(name).endswith("ms")
+
+
+@functools.lru_cache(maxsize=256)
+def unread_start(names: tuple[str, ...]) -> str | None:
+    """A name that seems to give a segment's start, in a row that has none of the known ones."""
+    if "offset" in roles_of(names):
+        return None
+    return next(
+        (name for name in names if fold(name).startswith(("start", "begin", "onset", "offset"))), None
+    )
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

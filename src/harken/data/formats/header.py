@@ -50,14 +50,17 @@ def rows_under(
     width = max(index for index, name in enumerate(names) if name) + 1
     first, folded_first = next(iter(used.values())), fold(next(iter(used)))
     reader = RecordReader(path, reading, decimal_comma=decimal_comma)
+    reader.notice_unread_start(names)
+    # A spreadsheet that opens and saves a transcript with an unquoted comma adds a column with no name.
+    last = width if names[width - 1] == roles.get("text") else len(names)
 
     for number, cells in body:
         if isinstance(cells, BadRow):
             yield cells.at(path, number)
         elif is_blank(cells):
             continue
-        elif len(cells) < width or not is_blank(cells[len(names) :]):
-            yield _ragged(cells, names).at(path, number)
+        elif len(cells) < width or not is_blank(cells[last:]):
+            yield _ragged(cells, names[:last]).at(path, number)
         elif len(str(cells[first])) < 32 and fold(str(cells[first])) == folded_first and header_rank(cells):
             # The header of a second file that was joined on.
             if [fold(name) for name in names_in(cells[:width])] != [fold(name) for name in names[:width]]:

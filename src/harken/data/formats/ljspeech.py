@@ -13,6 +13,7 @@ from harken.data.formats.listing import Listing
 from harken.data.formats.reading import Reading, Rows
 from harken.data.formats.values import BadRow, shown
 from harken.data.utterance import Utterance
+from harken.errors import HarkenError
 
 _ROW = re.compile(r"(?!sep=)[^|]+\|.*[^\s|]")
 
@@ -35,8 +36,20 @@ def read_ljspeech(path: Path, reading: Reading) -> Rows | None:
     if start > top[0][0]:
         reading.note(f"{path}: the rows start on line {start}; the text above them is skipped.")
     if len(first) == 3:
+        _refuse_labels(path, [_cells(line) for _, line in rows])
         reading.note(f"{path}: the transcripts come from the third column, where numbers are spelled out.")
     return _rows(path, start, audio)
+
+
+def _refuse_labels(path: Path, rows: list[list[str]]) -> None:
+    """Corpora of several voices often keep the speaker where LJSpeech has its normalised text."""
+    rows = [cells for cells in rows if len(cells) == 3]
+    if 2 * sum(len(cells[2]) for cells in rows) < sum(len(cells[1]) for cells in rows):
+        raise HarkenError(
+            f"{path} looks like LJSpeech's ID|TEXT|NORMALISED TEXT, but its third column, as in "
+            f"{shown(rows[0][2])}, is too short to be the transcript. Remove that column, or write each "
+            "audio file's path in the first and add the header audio_filepath|text|speaker."
+        )
 
 
 def _cells(line: str) -> list[str]:

@@ -28,6 +28,11 @@ def _rows(table: pq.ParquetFile, path: Path, reading: Reading) -> Rows:
     roles = dict(roles_of(tuple(schema.names)))
     embedded = _embedding_column(schema, roles.get("audio"))
     _check_columns(schema, roles, embedded, path, reading)
+    if embedded and "id" in roles and _has_repeats(table, roles["id"]):
+        # FLEURS numbers its sentences, and has several speakers read each.
+        reading.note(
+            f"{path}: '{roles.pop('id')}' has repeated values, so rows are named by position instead."
+        )
     columns = list(roles.values())
     if embedded:
         # These tell where a clip came from; the cell holds it already cut.
@@ -46,6 +51,11 @@ def _rows(table: pq.ParquetFile, path: Path, reading: Reading) -> Rows:
                 record["audio"] = record.pop(embedded, None)
             cell = Source(str(path), "parquet", f"{group}:{row}:{embedded}") if filled[row] else None
             yield reader(record, line, cell)
+
+
+def _has_repeats(table: pq.ParquetFile, column: str) -> bool:
+    ids = table.read([column], use_threads=False).column(0).drop_null()
+    return not pa.types.is_nested(ids.type) and len(ids.unique()) < len(ids)
 
 
 def _records(table: pq.ParquetFile, group: int, columns: list[str]) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,11 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _WORD = re.compile(r"""[^\s'"|<>=]+""")
 
 
+def absolute(path: Path | str) -> Path:
+    # Unlike pathlib's, this leaves a name such as `~old.csv` alone where there is no such user.
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def anchor(rows: Rows, file: Path, reading: Reading, home: Path | None = None) -> Rows:
     """The same rows, with absolute paths in place of those written in `file`."""
     base = Base(file, reading, home)
@@ -60,9 +65,7 @@ class Base:
         self._searches_left = _SEARCHES
         self._absolute_checked = False
         rules = (rule.partition("=") for rule in reading.options.remap)
-        prefixes = {
-            _slashed(old).rstrip("/"): str(Path(new).expanduser().absolute()) for old, _, new in rules
-        }
+        prefixes = {_slashed(old).rstrip("/"): str(absolute(new)) for old, _, new in rules}
         self._prefixes = sorted(prefixes.items(), key=lambda rule: -len(rule[0]))
 
     def settle(self, written: Iterable[str]) -> None:

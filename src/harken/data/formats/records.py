@@ -6,7 +6,7 @@ from typing import Any
 
 from harken.audio.source import Source, Storage
 from harken.data.formats import values
-from harken.data.formats.columns import listed, repeated_name, roles_of
+from harken.data.formats.columns import in_milliseconds, listed, repeated_name, roles_of, unread_start
 from harken.data.formats.reading import Reading
 from harken.data.formats.values import BadRow
 from harken.data.utterance import Problem, Utterance
@@ -40,6 +40,7 @@ class RecordReader:
             text = self._text(record, roles.get("text"))
         except BadRow as fault:
             return fault.at(self._file, line, id)
+        self.notice_unread_start(names)
         if fields.get("split"):
             self._notice_split(str(fields["split"]))
         return Utterance(id, text, source, self._file, line, speaker, language)
@@ -68,7 +69,15 @@ class RecordReader:
     def _seconds(self, role: str, roles: dict[str, str], fields: Record) -> float | None:
         if role not in roles:
             return None
-        return values.seconds(fields[role], roles[role], decimal_comma=self._decimal_comma)
+        time = values.seconds(fields[role], roles[role], decimal_comma=self._decimal_comma)
+        return time / 1000 if time and in_milliseconds(roles[role]) else time
+
+    def notice_unread_start(self, names: tuple[str, ...]) -> None:
+        if name := unread_start(names):
+            self._reading.note(
+                f"{self._file}: {values.shown(name)} is not read, so each clip starts where its file does. "
+                "If it gives a segment's start, write that in seconds and name it 'offset'."
+            )
 
     def _notice_split(self, split: str) -> None:
         self._first_split = self._first_split or split

@@ -1,6 +1,8 @@
 """Folders of audio with the text nearby: LibriSpeech's `*.trans.txt`, or a `.txt` beside each file."""
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from harken.audio.source import Source
@@ -15,6 +17,7 @@ from harken.errors import HarkenError
 CHAPTER_SUFFIX = ".trans.txt"
 # In order of preference. LibriTTS writes the first, and forced aligners the last.
 _TEXT_SUFFIXES = (".normalized.txt", ".txt", ".TXT", ".lab")
+_SAMPLE_RANGE = re.compile(r"\A\d+ \d+ ")
 
 
 def has_transcripts(listing: Listing) -> bool:
@@ -64,7 +67,8 @@ def _paired_rows(top: Path, listing: Listing, listed: set[str], reading: Reading
             beside = _text_beside(name, names)
             paired = paired or beside is not None
             unused -= {beside, f"{stem_of(name)}.original.txt"}
-            yield _paired_row(top, listing.path / name, beside, reading)
+            row = _paired_row(top, listing.path / name, beside, reading)
+            yield _without_sample_range(row) if _is_timit(name, names) else row
     if paired and unused:
         # A note and not a problem, since one of these may just be a README.
         reading.note(
@@ -91,6 +95,16 @@ def _paired_row(top: Path, audio: Path, beside: str | None, reading: Reading) ->
         return fault.at(path, 1, id)
     except (HarkenError, OSError) as error:
         return Problem(str(path), 1, id, "unreadable_text", str(error))
+
+
+def _is_timit(audio: str, names: set[str]) -> bool:
+    stem = audio.partition(".")[0]
+    return f"{stem}.PHN" in names or f"{stem}.phn" in names
+
+
+def _without_sample_range(row: Utterance | Problem) -> Utterance | Problem:
+    """TIMIT starts each transcript with the numbers of its first and last samples."""
+    return replace(row, text=_SAMPLE_RANGE.sub("", row.text)) if isinstance(row, Utterance) else row
 
 
 def _text_beside(audio: str, names: set[str]) -> str | None:

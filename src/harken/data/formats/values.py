@@ -51,7 +51,7 @@ def string(value: object, field: str) -> str:
 
 def label(value: object, field: str) -> str | None:
     """An id, a speaker or a language. Corpora often number these, so a whole number will do."""
-    if value is None:
+    if value is None or (type(value) is float and math.isnan(value)):  # NaN is pandas's empty cell.
         return None
     if type(value) is int or (type(value) is float and value.is_integer()):
         return str(int(value))
