@@ -1,13 +1,12 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from clips import clip_row, keep_half, noise, write_audio, write_manifest
 
-from harken.data.utterance import Problem
+RECIPE = "--recipe", "ctc_conformer", "encoder.num_layers=1", "encoder.dim=16"
 
 
 @pytest.fixture
@@ -104,19 +103,31 @@ def test_overlap_between_sets_is_reported(manifest, tmp_path, harken_cli):
     assert (result["utterances"], result["problems"]) == (4, [])
 
 
-def test_rows_that_a_recipe_cannot_use_are_problems_with_their_hours(manifest, harken_cli, monkeypatch):
-    def unusable_rows(recipe, overrides, corpus):
-        assert (recipe, overrides) == ("mine", ["size=tiny", "init_from=runs/a"])
-        return [
-            (i, Problem(corpus[i].file, corpus[i].line, corpus[i].id, "too_long", "Cut it.")) for i in (1, 2)
-        ]
-
-    monkeypatch.setitem(sys.modules, "harken.cli.recipe_check", SimpleNamespace(unusable_rows=unusable_rows))
-    command = ["check", manifest, "--recipe", "mine", "size=tiny", "init_from=runs/a"]
+def test_rows_that_a_recipe_cannot_use_are_problems_with_their_hours(manifest, harken_cli):
+    command = ["check", manifest, *RECIPE, "data.max_seconds=1.5"]
     result = json.loads(harken_cli(*command, "--json").out)
-    assert (result["utterances"], result["seconds"], result["recipe_seconds"]) == (1, 1.0, {"too_long": 5.0})
+    assert (result["utterances"], result["seconds"]) == (1, 1.0)
+    assert result["recipe_seconds"] == {"above_max_seconds": 5.0}
     outcome = harken_cli(*command)
-    assert (outcome.status, "2  too_long (5.0 s" in outcome.out) == (1, True)
+    assert (outcome.status, "2  above_max_seconds (5.0 s" in outcome.out) == (1, True)
+
+
+def test_a_recipe_rejects_no_row_of_a_test_set(manifest, tmp_path, harken_cli):
+    test = write_manifest(tmp_path / "test.jsonl", [clip_row(tmp_path, "long.wav", 9, 5.0)])
+    for data in [manifest, test], [tmp_path]:
+        result = json.loads(harken_cli("check", *data, *RECIPE, "data.max_seconds=2.5", "--json").out)
+        assert [problem["id"] for problem in result["problems"]] == ["2.wav"]
+
+
+def test_a_recipes_remap_applies_to_the_check(tmp_path, harken_cli):
+    row = clip_row(tmp_path, "a.wav", 0) | {"audio_filepath": "/moved/a.wav"}
+    rows = write_manifest(tmp_path / "rows.jsonl", [row])
+    assert harken_cli("check", rows, *RECIPE, f"data.remap=/moved={tmp_path}").status == 0
+
+
+def test_a_mistyped_recipe_is_refused_before_the_audit(manifest, harken_cli, monkeypatch):
+    monkeypatch.setattr("harken.cli.check.audit", lambda *_, **__: pytest.fail("The audit began."))
+    assert harken_cli("check", manifest, "--recipe", "ctc_confromer").status == 2
 
 
 def test_a_corpus_with_no_usable_row_is_still_reported(tmp_path, harken_cli):
@@ -131,6 +142,7 @@ def test_mistakes_in_the_command_exit_with_2(manifest, tmp_path, harken_cli):
     for words in [
         [tmp_path / "absent.jsonl"],
         [empty],
+        ["~no-such-user.jsonl"],
         [manifest, "size=tiny"],
         ["--recipe", "a", "size=tiny"],
     ]:

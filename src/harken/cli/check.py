@@ -10,7 +10,8 @@ import numpy as np
 from harken.cli.options import add_read_options, read_options
 from harken.data.audit import Audit, audit
 from harken.data.audit.report import Report
-from harken.data.formats import splits
+from harken.data.formats import ReadOptions, splits
+from harken.data.formats.manifests import split_of
 from harken.errors import HarkenError
 
 
@@ -30,14 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     paths, overrides = _paths_and_overrides(arguments.data, arguments.recipe)
     options = read_options(arguments)
-    audits = {name: audit(path, options, quick=arguments.quick) for name, path in _named_sets(paths).items()}
+    if arguments.recipe:
+        options = _with_recipe(options, arguments.recipe, overrides)
+    sets = _named_sets(paths)
+    audits = {name: audit(path, options, quick=arguments.quick) for name, path in sets.items()}
     if not any(len(found.corpus) or found.problems for found in audits.values()):
         raise HarkenError(f"There are no rows in {', '.join(paths)}. Give the path of a corpus.")
 
     recipe_seconds: dict[str, float] = defaultdict(float)
     if arguments.recipe:
-        for name, found in audits.items():
-            audits[name] = _apply_recipe(found, arguments.recipe, overrides, recipe_seconds)
+        for name in _training_sets(sets):
+            audits[name] = _apply_recipe(audits[name], arguments.recipe, overrides, recipe_seconds)
     report = Report(audits, recipe_seconds)
     print(json.dumps(report.as_json()) if arguments.json else "\n".join(report.lines()))
     return 1 if report.problems else 0
@@ -60,6 +64,22 @@ def _named_sets(paths: list[str]) -> dict[str, Path]:
         prefix = f"{written}: " if len(paths) > 1 else ""
         sets |= {prefix + name: split for name, split in splits(path).items()} or {written: path}
     return sets
+
+
+def _training_sets(sets: dict[str, Path]) -> list[str]:
+    """Training filters no dev or test row. If all sets are named as those, the user means them anyway."""
+    return [name for name, path in sets.items() if split_of(path.name) in ("train", None)] or list(sets)
+
+
+def _with_recipe(options: ReadOptions, recipe: str, overrides: list[str]) -> ReadOptions:
+    """Add the recipe's own ways of reading. A mistyped recipe shows here, before the audit."""
+    from harken.cli.composition import compose_recipe  # It imports torch and Hydra.
+    from harken.training.auto import CorpusFacts
+
+    data = compose_recipe([f"recipe={recipe}", *overrides]).resolve(CorpusFacts()).data
+    return ReadOptions(
+        allow_commands=options.allow_commands or data.allow_commands, remap=(*data.remap, *options.remap)
+    )
 
 
 def _apply_recipe(found: Audit, recipe: str, overrides: list[str], lost: dict[str, float]) -> Audit:
