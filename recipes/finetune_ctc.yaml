@@ -18,6 +18,9 @@ schedule:
 batch:
   device_seconds: 100
 pace:
-  batch_seconds: [[1, 15], [10, 100], [100, 400]]
-  epochs: [[0.6, 2], [2, 10], [100, 20]]
-  min_steps: 300
+  batch_seconds: [[1, 10], [10, 100], [100, 400]]
+  epochs: [[1, 10], [100, 20]]
+  min_steps: 1000
+  adapting:
+    epochs: [[0.7, 0.8], [10, 5], [100, 10]]
+    min_steps: 200

@@ -14,9 +14,10 @@ model:
   lora: null
   checkpointing: false
 optimizer:
+  lr: 5.0e-5
   lr_factors: {lora: 10}
   clip_norm: 1.0
 pace:
-  batch_seconds: [[1, 15], [10, 100], [100, 400]]
-  epochs: [[0.6, 1], [2, 4], [100, 4]]
-  min_steps: 100
+  batch_seconds: [[1, 10], [10, 100], [100, 400]]
+  epochs: [[0.7, 0.6], [10, 4]]
+  min_steps: 150

@@ -1,5 +1,6 @@
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,14 @@ def corpora():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    """Gives the folder of a small random model by its family's name."""
+    import tiny_hub
+
+    return cache(lambda name: tiny_hub.save(name, tmp_path_factory.mktemp(name)))
+
+
 @dataclass
 class Outcome:
     status: int
@@ -52,6 +61,16 @@ def train(harken_cli, tmp_path):
     from small import run_arguments
 
     return lambda *overrides: harken_cli("train", *run_arguments(tmp_path, *overrides))
+
+
+@pytest.fixture
+def train_family(harken_cli, hub, tmp_path):
+    """The same for any recipe, on small random parts."""
+    from small import family_arguments
+
+    return lambda recipe, *overrides: harken_cli(
+        "train", *family_arguments(recipe, hub, tmp_path, *overrides)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -74,6 +74,27 @@ def run_arguments(folder, *overrides):
     return [*SMALL_RUN, *data, f"run_dir={folder / 'run'}", *overrides]
 
 
+def family_arguments(recipe, hub, folder, *overrides):
+    """As `run_arguments`, for any general recipe."""
+    arguments = run_arguments(folder, f"recipe={recipe}")
+    if recipe.startswith("ctc_"):
+        return [*arguments, *overrides]
+    parts = {
+        "slam_asr": lambda: [
+            f"encoder={hub('whisper')}",
+            f"llm={hub('llama')}",
+            "model.projector.hidden_dim=8",
+        ],
+        "finetune_ctc": lambda: [f"encoder={hub('wav2vec2')}"],
+        "finetune_whisper": lambda: [
+            f"encoder={hub('whisper')}",
+            "model.language=en",
+            "encoder.window=true_length",
+        ],
+    }[recipe]()
+    return [*(item for item in arguments if not item.startswith("encoder.")), *parts, *overrides]
+
+
 def final_weights(run):
     """The raw weights of a run's last step."""
     return torch.load(max((run / "checkpoints").iterdir()), weights_only=True)["state_dict"]

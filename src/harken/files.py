@@ -7,10 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Unlike pathlib, this leaves a name such as `~old.csv` alone where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     """`$HARKEN_CACHE`, or else `harken` in the user's cache folder. Corpora are never written to."""
     if chosen := os.environ.get("HARKEN_CACHE"):
-        return Path(chosen).expanduser()
+        return expand_home(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harken"
 
 

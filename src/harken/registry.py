@@ -16,8 +16,8 @@ C = TypeVar("C", bound=Spec)
 class Registry(Generic[S]):
     """The kinds of one sort of component."""
 
-    def __init__(self, noun: str) -> None:
-        self._noun = noun
+    def __init__(self, noun: str, default: str | None = None) -> None:
+        self._noun, self._default = noun, default
         self._specs: dict[str, Any] = {}
 
     def register(self, spec_class: type[C]) -> type[C]:
@@ -37,7 +37,7 @@ class Registry(Generic[S]):
         """The spec that `values` describe. Use it as a pydantic `BeforeValidator` on a field of this sort."""
         if isinstance(values, Spec):
             values = values.model_dump()
-        kind = str(values.get("kind") if isinstance(values, Mapping) else values)
+        kind = str(values.get("kind", self._default) if isinstance(values, Mapping) else values)
         kinds = self._specs if kind in self._specs else self.kinds()
         if kind not in kinds:
             raise ValueError(

@@ -12,6 +12,9 @@ import yaml
 from small import demo_rows, final_weights, read_jsonl, write_jsonl
 
 import harken
+from harken.data.sets import join, read_sets
+from harken.data.spec import DataSpec
+from harken.scoring import Transcript
 from harken.training.module import SpeechModule
 from harken.training.rehearsal import Rehearsal
 
@@ -148,6 +151,29 @@ def test_the_model_kept_is_the_best_on_dev(train, tmp_path):
     assert (
         results["dev"]["wer"] == pytest.approx(min(rates)) == pytest.approx(rates[results["best_step"] - 1])
     )
+
+
+def test_without_spaces_the_model_is_chosen_by_characters(train, tmp_path, monkeypatch):
+    guesses = iter(["天", "今天天气", "今", "气"])  # All have a WER of 100.
+
+    def decode(recognizer, clips, batch_seconds):
+        return [Transcript("a", "今天天气好", next(guesses, ""))]
+
+    monkeypatch.setattr("harken.training.validation.decode_corpus", decode)
+    train("validation.every_steps=1")
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert (results["best_step"], results["dev"]["mixed_error_rate"]) == (2, 20)
+
+
+def test_a_clip_in_two_corpora_is_never_both_trained_on_and_held_out(tmp_path):
+    rows = demo_rows(40)
+    parts = {"a": rows[:30], "b": rows[:9:-1], "c": demo_rows(1, "test")}
+    spec = DataSpec(
+        train=[write_jsonl(tmp_path / f"{name}.jsonl", part) for name, part in parts.items()], dev_share=0.2
+    )
+    sets = read_sets(spec, spec.locate())
+    trained, held = ([row.id for row in join(split)] for split in (sets.train, sets.dev))
+    assert (set(trained) & set(held), len(trained) + len(held)) == (set(), 61)
 
 
 def test_several_corpora_are_weighted_and_each_test_set_is_scored(train, steps, tmp_path):

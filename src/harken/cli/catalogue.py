@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from harken.errors import HarkenError
+from harken.files import expand_home
 
 if TYPE_CHECKING:
     from hydra.core.config_store import ConfigStore
@@ -25,7 +26,7 @@ class Catalogue:
         }
         """The file for each choice of each group."""
         if config_dir is not None:
-            self._add_users(config_dir.expanduser())
+            self._add_users(expand_home(config_dir))
 
     def summary(self, recipe: str) -> str:
         """The comment at the top of a recipe."""

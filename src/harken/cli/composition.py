@@ -33,7 +33,8 @@ def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> 
         )
     catalogue.register(ConfigStore.instance())
     groups = [f"{group}={name}" for group, name in choices.items()]
-    own = _compose(catalogue, groups).get("trainer") or {}
+    others = [override for key, override in values.items() if not key.lstrip("~").startswith("trainer")]
+    own = _compose(catalogue, [*groups, *others]).get("trainer") or {}
     changed = {key.lstrip("+~") for key in values}
     changes_length = any(f"trainer.{key}" in changed for key in _LENGTH)
     # One limit from the user replaces both of the recipe's.

@@ -16,7 +16,7 @@ from harken.data import formats
 from harken.data.manifest import ManifestLines
 from harken.data.utterance import Problem, Utterance
 from harken.errors import HarkenError
-from harken.files import replacing
+from harken.files import expand_home, replacing
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _Tally:
 
 def run(arguments: argparse.Namespace) -> int:
     """The status is 1 if some rows were left out."""
-    out: Path = Path(os.path.expanduser(arguments.out))  # noqa: PTH111 (never raises)
+    out = expand_home(arguments.out)
     if out.suffix not in (".jsonl", ".json") or out.is_dir():
         raise HarkenError(f"The output, {out}, must be a file whose name ends in .jsonl.")
     reading = formats.read(arguments.data, read_options(arguments))

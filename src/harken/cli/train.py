@@ -71,7 +71,7 @@ def _print_result(outcome: "Outcome", results: dict[str, Any]) -> None:
     )
     source = outcome.example.source
     whole_file = source.storage in ("file", "features") and source.offset is None
-    audio = _nearby(Path(source.path)) if whole_file else "AUDIO"
+    audio = _nearby(Path(source.path)) if whole_file else "your-recording.wav"
     print(f"Try it:\n  {shlex.join([_program(), 'transcribe', str(outcome.folder), audio])}")
 
 

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from harken.data.clips import InputFormat, file_source
 from harken.data.folders import audio_files
 from harken.data.utterance import Problem
 from harken.errors import HarkenError
+from harken.files import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _expand(name: str, options: formats.ReadOptions) -> list[_Input]:
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if not path.exists():
         raise HarkenError(f"{name} does not exist. Give audio files, a folder of them, or a corpus.")
     if formats.is_corpus(path):

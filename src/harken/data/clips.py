@@ -10,10 +10,11 @@ from harken.audio.resampling import resample, resampled_length
 from harken.audio.source import Source
 from harken.data.corpus import Corpus
 from harken.errors import HarkenError
+from harken.files import expand_home
 
 
 def file_source(path: Path) -> Source:
-    return Source(str(path.expanduser().absolute()), "features" if path.suffix == ".npy" else "file")
+    return Source(str(expand_home(path).absolute()), "features" if path.suffix == ".npy" else "file")
 
 
 @dataclass(frozen=True)

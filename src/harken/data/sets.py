@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from harken.data.audit import Audit, audit, overlap
 from harken.data.corpus import Corpus
 from harken.data.formats import ReadOptions
@@ -48,17 +50,37 @@ def read_sets(spec: DataSpec, paths: SetPaths) -> Sets:
                 join(train), join(parts), split, refuse=split == "test" and not spec.allow_overlap
             )
     if not dev:
-        for name, corpus in train.items():
-            held, method = hold_out(corpus, spec.dev_share, spec.split_seed)
-            train[name], dev[name] = corpus.select(~held), corpus.select(held)
-            log.info(f"No dev set was given, so one is split off {name} {method}.")
+        train, dev = _split_off_dev(train, spec)
+    if not any(map(str.strip, join(dev).texts())):
+        raise HarkenError(
+            "The dev set has no words, so it cannot tell a good model from a bad one. Set data.dev."
+        )
     sets = Sets(train, dev, test, {"train": lost_train, "dev": lost_dev})
     for split, parts in sets.splits.items():
         for name, corpus in parts.items():
             log.info(
-                f"{split:<6}{name}: {len(corpus):,} utterances, {describe_seconds(corpus.seconds.sum())}"
+                f"{split:<6}{name}: {len(corpus):,} utterance{'s' * (len(corpus) > 1)}, "
+                f"{describe_seconds(corpus.seconds.sum())}"
             )
     return sets
+
+
+def _split_off_dev(corpora: dict[str, Corpus], spec: DataSpec) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
+    splittable = {name: corpus for name, corpus in corpora.items() if len(corpus) > 1} or corpora
+    held = {name: np.zeros(len(corpus), bool) for name, corpus in corpora.items()}
+    for name, corpus in splittable.items():
+        held[name], method = hold_out(corpus, spec.dev_share, spec.split_seed)
+        log.info(f"No dev set was given, so one is split off {name} {method}.")
+    # Corpora may share clips, and one that any of them holds out must be trained on by none.
+    digests = np.concatenate([corpus.array("digest")[held[name]] for name, corpus in corpora.items()])
+    for name, corpus in corpora.items():
+        held[name] = held[name] | (np.isin(corpus.array("digest"), digests) & (corpus.array("peak") != 0))
+        if held[name].all():
+            raise HarkenError(
+                f"Every clip of {name} is also in the dev set that was split off. Set data.dev."
+            )
+    train = {name: corpus.select(~held[name]) for name, corpus in corpora.items()}
+    return train, {name: corpus.select(held[name]) for name, corpus in corpora.items() if held[name].any()}
 
 
 def read_test_set(path: Path, options: ReadOptions) -> Corpus:

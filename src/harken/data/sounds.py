@@ -10,13 +10,14 @@ from harken.audio.source import Source
 from harken.console import progress_bar
 from harken.data.folders import audio_files
 from harken.errors import HarkenError
+from harken.files import expand_home
 
 
 class SoundFolder:
     """Every file's header is read at once, so that a bad one is named before training."""
 
     def __init__(self, folder: Path, sample_rate: int, setting: str) -> None:
-        folder = folder.expanduser().absolute()
+        folder = expand_home(folder).absolute()
         self._paths = [str(path) for path in audio_files(folder)] if folder.is_dir() else []
         if not self._paths:
             raise HarkenError(f"{setting}={folder} is not a folder with audio files. Name one that is.")

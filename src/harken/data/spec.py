@@ -16,7 +16,10 @@ def _name_paths(value: Any) -> Any:
     """A path or a list of paths becomes a mapping, named by as much of each path as tells them apart."""
     if value is None or isinstance(value, Mapping):
         return value or {}
-    paths = [Path(str(item)) for item in (value if isinstance(value, list | tuple) else [value])]
+    items = value if isinstance(value, list | tuple) else [value]
+    if "" in items:
+        raise ValueError("a path is empty, perhaps from an unset variable. Name a corpus.")
+    paths = [Path(str(item)) for item in items]
     parts = [(*path.absolute().parent.parts, path.absolute().name.removesuffix(".gz")) for path in paths]
     for depth in range(1, max(map(len, parts), default=0) + 1):
         names = ["-".join((*part[-depth:-1], Path(part[-1]).stem)) for part in parts]

@@ -1,5 +1,6 @@
 """A causal LM from transformers as a scorer, with its key-value cache."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ class CausalLmScorer:
         ones = [torch.ones(len(row), dtype=torch.int64, device=row.device) for row in prompts]
         self._mask = pad_sequence(ones, batch_first=True, padding_side="left")
         self._cache: Any = None
+        # transformers is renaming the argument.
+        renamed = "cache" in inspect.signature(network.base_model.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
         self._width = 1
         self._read(pad_sequence(list(prompts), batch_first=True, padding_side="left"))
 
@@ -38,7 +42,7 @@ class CausalLmScorer:
             inputs_embeds=embeddings,
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -embeddings.shape[1] :],
-            past_key_values=self._cache,
             use_cache=True,
+            **{self._cache_name: self._cache},
         )
-        self._cache, self._states = output.past_key_values, output.last_hidden_state[:, -1]
+        self._cache, self._states = getattr(output, self._cache_name), output.last_hidden_state[:, -1]

@@ -21,7 +21,7 @@ class FrameCache:
         device, clips = inputs.data.device, inputs.rows()
         found = {row: self._frames[key] for row, key in enumerate(keys) if key in self._frames}
         missing = [row for row in range(len(keys)) if row not in found]
-        # A CPU is as fast one clip at a time. Its rounding then has no batch to depend on, so resuming is exact.
+        # A CPU is as fast one clip at a time. Rounding then depends on no batch, so resuming is exact.
         for rows in [[row] for row in missing] if device.type == "cpu" or not missing else [missing]:
             encoded = encoder(Padded.from_rows([clips[row] for row in rows]))
             for row, frames in zip(rows, encoded.rows(), strict=True):

@@ -10,7 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from harken.errors import HarkenError
-from harken.files import replacing
+from harken.files import expand_home, replacing
 from harken.inference.hub_model import describe_hub_model
 from harken.models import Architecture, Model
 from harken.nn.weights import borrowed_state, fingerprint, load_exactly, own_state
@@ -71,7 +71,7 @@ def describe(name: str | os.PathLike[str]) -> tuple[Architecture, Tokenizer]:
     """All but the weights of a model folder, a run folder, or a model from transformers."""
     if folder := find_model_folder(name):
         return _read_description(folder / _DESCRIPTION)[0], load_tokenizer(folder)
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if (path / "config.json").is_file() or (
         not path.exists() and "/" in str(name) and is_hub_name(str(name))
     ):
@@ -84,7 +84,7 @@ def describe(name: str | os.PathLike[str]) -> tuple[Architecture, Tokenizer]:
 
 
 def find_model_folder(name: str | os.PathLike[str]) -> Path | None:
-    path = Path(name).expanduser()
+    path = expand_home(name)
     for folder in (path, path / "model"):
         if (folder / _DESCRIPTION).is_file():
             return folder

@@ -94,7 +94,7 @@ class Model(nn.Module, ABC):
         """Called before training."""
 
     def require_languages(self, languages: Iterable[str | None], search: Search | None = None) -> None:
-        """Raise `HarkenError` unless rows in these languages can be trained on or, given a search, decoded."""
+        """Raise `HarkenError` unless these languages can be trained on or, given a search, decoded."""
 
     def encode(self, batch: Batch) -> Padded:
         if self.frame_cache and batch.keys:
@@ -140,11 +140,6 @@ class ModelSpec(Spec, ABC):
 
     @abstractmethod
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> Model: ...
-
-    @property
-    def skips_weights(self) -> bool:
-        """Whether a step may leave some trainable weight without a gradient."""
-        return False
 
     def settled(self) -> Self:
         """The same model, with what must never change between training and use written into its settings."""

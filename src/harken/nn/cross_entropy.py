@@ -24,7 +24,7 @@ def require_ids_below(limit: int, targets: Padded, ids: Sequence[str]) -> None:
 
 
 def with_end(texts: Sequence[Tensor], end: int) -> Tensor:
-    """The labels of all rows, end to end. Lengths delimit them, so `end` may also be a tokenizer's padding."""
+    """The labels of all rows, end to end. Lengths delimit them, so `end` may double as padding."""
     return torch.cat([functional.pad(text, (0, 1), value=end) for text in texts])
 
 

@@ -29,7 +29,7 @@ class ProjectorSpec(Spec, ABC):
     def build(self, input_dim: int, output_dim: int) -> Projector: ...
 
 
-PROJECTORS: Registry[ProjectorSpec] = Registry("projector")
+PROJECTORS: Registry[ProjectorSpec] = Registry("projector", default="stack")
 AnyProjector = Annotated[SerializeAsAny[ProjectorSpec], BeforeValidator(PROJECTORS.validate)]
 
 
@@ -54,7 +54,7 @@ class ConvSpec(StackSpec):
 
 
 class Windows(Projector):
-    """A convolution with a stride of `factor`, then ReLU and a linear layer. A last, partial stride is dropped.
+    """A convolution with a stride of `factor`, then ReLU and a linear layer. A partial stride is dropped.
 
     With no context the windows do not overlap, and this is SLAM-ASR's frame stacking with an MLP.
     """

@@ -19,7 +19,7 @@ class Head:
 
 
 def shared_rows(new: Sequence[str], old: Sequence[str]) -> dict[int, int]:
-    """The old id of each new piece that has one. A piece in another case counts, if there is no closer one."""
+    """The old id of each new piece that has one. Failing an exact match, another case counts."""
     exact = {piece: index for index, piece in enumerate(old)}
     folded = {piece.lower(): index for index, piece in enumerate(old)}
     found = {index: exact.get(piece, folded.get(piece.lower())) for index, piece in enumerate(new)}

@@ -69,7 +69,7 @@ def own_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def fingerprint(state: Mapping[str, Tensor]) -> str:
-    """Tells one set of weights from another. It samples each, in bf16, so it is quick and survives that cast."""
+    """Tells sets of weights apart. It samples each, in bf16, so it is quick and survives that cast."""
     digest = hashlib.sha256()
     for name in sorted(state):
         values = state[name].detach().flatten()

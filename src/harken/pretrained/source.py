@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from harken.errors import HarkenError
+from harken.files import expand_home
 from harken.nn.weights import mark
 from harken.spec import Spec
 
@@ -33,7 +34,7 @@ class Pretrained(Spec):
     @property
     def folder(self) -> Path:
         """The files on this machine, downloaded if need be."""
-        local = Path(self.source).expanduser()
+        local = expand_home(self.source)
         if not local.is_dir():
             if not is_hub_name(self.source):
                 raise HarkenError(f"{local} is not a folder. Restore it, or name a model on the hub.")
@@ -44,7 +45,7 @@ class Pretrained(Spec):
 
     def pinned(self) -> Self:
         """The same weights, under a name that will mean them in any folder and on any day."""
-        if Path(self.source).expanduser().is_dir():
+        if expand_home(self.source).is_dir():
             return self.model_copy(update={"source": str(self.folder)})
         return self.model_copy(update={"revision": self.folder.name})
 

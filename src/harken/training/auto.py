@@ -31,6 +31,8 @@ class CorpusFacts:
     """Words a second in all but the fastest hundredth of the utterances."""
     feature_dim: int | None = None
     feature_rate: int = 100
+    adapting: bool = False
+    """Whether the model can write this corpus's text before any training."""
 
     @classmethod
     def of(cls, corpus: Corpus, normalize: Callable[[str], str]) -> Self:

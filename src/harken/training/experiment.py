@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from harken.data.augmentation import AugmentSpec
 from harken.data.spec import DataSpec
 from harken.decoding.search import Search
+from harken.files import expand_home
 from harken.models.architecture import AnyEncoder, AnyModel, Architecture
 from harken.pretrained.source import pin_sources
 from harken.spec import Spec
@@ -102,7 +103,7 @@ class Experiment(Spec):
 
     @property
     def skips_weights(self) -> bool:
-        return self.encoder.skips_weights or self.model.skips_weights or self.schedule.has_first_stage
+        return self.encoder.skips_weights or self.schedule.has_first_stage
 
     def pinned(self) -> Self:
         """With its pretrained parts downloaded, and fixed to the versions that they have now."""
@@ -115,4 +116,4 @@ class Experiment(Spec):
 
     @property
     def folder(self) -> Path:
-        return (self.run_dir or Path("runs", self.recipe, self.data.name)).expanduser()
+        return expand_home(self.run_dir or Path("runs", self.recipe, self.data.name))

@@ -55,7 +55,7 @@ class Fitting:
 
         validation.restore_best()
         module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
-        dev, test = self._score("dev", prepared.dev), self._score("test", prepared.test)
+        dev, test = self._score("dev", prepared.dev, validation.best), self._score("test", prepared.test)
         if trainer.is_global_zero:
             prepared.saved.save(folder.model)
             counts = {
@@ -84,7 +84,8 @@ class Fitting:
         shape = f"shaped as {experiment.init_from}" if experiment.init_from else f"size {experiment.size}"
         summary = (
             f"Model: {encoder} with {experiment.model.kind}, {shape}, {self._num_parameters:,} parameters, "
-            f"{1000 * saved.model.encoder.frame_seconds:.0f} ms frames, {saved.tokenizer.vocab_size:,} tokens."
+            f"{1000 * saved.model.encoder.frame_seconds:.0f} ms frames, "
+            f"{saved.tokenizer.vocab_size:,} tokens."
         )
         log.info("\n".join([summary, *describe_weights(saved.model)]))
         epochs = self.max_steps / self.prepared.loader.plan.steps_per_epoch
@@ -96,10 +97,12 @@ class Fitting:
         if first_stage := experiment.schedule.first_stage(self.max_steps):
             log.info(f"The first {first_stage:,} steps are the model's first stage, which has no validation.")
 
-    def _score(self, split: str, sets: dict[str, Clips]) -> dict[str, Any] | None:
+    def _score(
+        self, split: str, sets: dict[str, Clips], known: Evaluation | None = None
+    ) -> dict[str, Any] | None:
         if not sets:
             return None
-        evaluation = Evaluation.of(self.prepared.saved, sets, self.experiment)
+        evaluation = known or Evaluation.of(self.prepared.saved, sets, self.experiment)
         for name, transcripts in evaluation.transcripts.items():
             log.info(f"{split:<6}{name}: {evaluation.by_set[name]}")
             if self.trainer.is_global_zero:

@@ -103,7 +103,7 @@ def _copy(old: SavedModel, new: SavedModel, place: str, prefix: str, *, all_must
                 "Leave out the settings that change the model's shape."
             )
     if homeless:
-        fact = f"{place}: this run's model has no place for {len(homeless)} of its weights, such as {homeless[0]}."
+        fact = f"{place}: {len(homeless)} of its weights, such as {homeless[0]}, have no place in this run."
         if all_must_fit:
             raise HarkenError(f"{fact} Leave out the settings that remove them.")
         log.warning(fact)

@@ -33,7 +33,9 @@ class Recipe:
         if sizes and (size := str(settings.get("size"))) not in sizes:
             raise HarkenError(f"There is no size '{size}'. {suggest(size, ['auto', *sizes])}")
         settings = merge(sizes.get(settings.get("size"), {}), inherit_settings(settings))
-        pace = Pace.parse(settings.pop("pace", None), "pace")
+        rules = dict(settings.pop("pace", None) or {})
+        adapting = rules.pop("adapting", None) or {}
+        pace = Pace.parse(rules | adapting if facts.adapting else rules, "pace")
         return Experiment.parse(_fill_autos(settings, facts, pace))
 
     def fix_length(
@@ -43,7 +45,7 @@ class Recipe:
 
         `first_stage` is the one that a resumed run began with. Extending the run must not bring it back.
         """
-        schedule, max_steps = experiment.schedule, experiment.trainer.steps(steps_per_epoch)
+        schedule, max_steps = experiment.schedule, self.resolve(facts).trainer.steps(steps_per_epoch)
         own = Recipe(merge(self.settings, {"trainer": self.own_length or {}})).resolve(facts)
         own_steps = own.trainer.steps(steps_per_epoch)
         if first_stage is None or first_stage >= max_steps:

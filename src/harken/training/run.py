@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from harken.training.hardware import build_trainer, keep_freed_memory
 from harken.training.preparation import prepare
 from harken.training.recipe import Recipe
 from harken.training.run_folder import RunFolder
+from harken.training.weight_report import is_all_loaded
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ def _finish(
     num_workers = count_workers(asked.data.num_workers, trainer)
     cache_bytes = asked.data.cache_mb * 2**20 / trainer.num_devices / max(1, num_workers)
     prepared = prepare(asked, sets, folder, cache_bytes, writes=trainer.is_global_zero)
+    facts = replace(facts, adapting=is_all_loaded(prepared.saved.model))
     steps_per_epoch = prepared.loader.plan.steps_per_epoch
     experiment, max_steps = recipe.fix_length(asked, facts, steps_per_epoch, folder.first_stage_steps())
     if folder.is_finished(max_steps):

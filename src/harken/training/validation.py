@@ -61,6 +61,8 @@ class Validation(StepCallback):
         """The evaluation of the step just taken, if it had one."""
         self.untouched: dict[str, Any] | None = None
         """The dev score before step 1, of a model that could already write text."""
+        self.best: Evaluation | None = None
+        """That of the best weights, unless they date from before a resume."""
         self.best_step = 0
         self._best_rate = float("inf")
         self._best_weights: dict[str, Tensor] = {}
@@ -83,6 +85,7 @@ class Validation(StepCallback):
             # A tie goes to the later weights, which have seen more.
             if self.latest.total.mixed_error_rate <= self._best_rate:
                 self.best_step, self._best_rate = module.steps_done, self.latest.total.mixed_error_rate
+                self.best = self.latest
                 self._best_weights = {
                     name: value.cpu().clone() for name, value in trained_state(module.model).items()
                 }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from harken.data.corpora.an4 import locate_an4
 from harken.errors import HarkenError, suggest
+from harken.files import expand_home
 
 __all__ = ["locate"]
 
@@ -24,4 +25,4 @@ def locate(name: str, root: Path | None = None) -> dict[str, Path]:
     """The corpus's "train", "test" and, if it has one, "dev". Without a `root` it may be downloaded."""
     if name not in _CORPORA:
         raise HarkenError(f"There is no corpus named '{name}'. {suggest(name, _CORPORA)}")
-    return _CORPORA[name](root.expanduser().absolute() if root else None)
+    return _CORPORA[name](expand_home(root).absolute() if root else None)

@@ -11,6 +11,7 @@ from harken.audio.source import Source
 from harken.data.formats.reading import Reading, Rows
 from harken.data.formats.values import BadRow, shown
 from harken.data.utterance import Problem, Utterance
+from harken.files import expand_home
 
 _ROWS_SAMPLED = 200
 _PATHS_SAMPLED = 24
@@ -21,8 +22,7 @@ _WORD = re.compile(r"""[^\s'"|<>=]+""")
 
 
 def absolute(path: Path | str) -> Path:
-    # Unlike pathlib's, this leaves a name such as `~old.csv` alone where there is no such user.
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    return expand_home(path).absolute()
 
 
 def anchor(rows: Rows, file: Path, reading: Reading, home: Path | None = None) -> Rows:

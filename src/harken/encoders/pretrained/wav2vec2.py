@@ -1,6 +1,7 @@
 """wav2vec2 and its kin: HuBERT, WavLM, MMS and w2v-BERT."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ class _Family(PretrainedEncoder):
 
     def __init__(self, network: Any, extractor: Any, spec: "PretrainedEncoderSpec") -> None:
         super().__init__(network, extractor, spec)
+        warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")  # From inside WavLM.
         config = network.config
         adapted = getattr(network, "adapter", None) is not None
         self.output_dim = config.output_hidden_size if adapted else config.hidden_size

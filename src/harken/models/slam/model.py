@@ -25,7 +25,7 @@ _HOUR = 3600
 
 
 class SlamModel(Model):
-    """In the first stage the projector learns by CTC against the LLM's embeddings, and the LLM does not run."""
+    """In the first stage the projector learns by CTC against the LLM's embeddings, without running it."""
 
     frame_norm: Tensor
 
@@ -35,28 +35,28 @@ class SlamModel(Model):
         projector: Projector,
         llm: LanguageModel,
         prompt: PromptTokens,
+        line_break: int,
         match_scale: bool,
     ) -> None:
         super().__init__(encoder)
         self.projector, self.llm, self.prompt = projector, llm, prompt
-        self.alignment, self.cap = EmbeddingCtc(llm.dim), OutputCap()
+        self.cap, self._line_break = OutputCap(), line_break
+        self._alignment = EmbeddingCtc(range(llm.num_tokens), line_break)
         self.token_seconds = _HOUR / max(1, self._num_frames(_HOUR * encoder.sample_rate))
         self._match_scale = match_scale
         self._room = llm.context - len(prompt.before) - len(prompt.after)
-        self._seen_tokens = torch.arange(llm.num_tokens)
-        sample = llm.embed(self._seen_tokens[:: max(1, llm.num_tokens // 4096)])
+        sample = llm.embed(torch.arange(0, llm.num_tokens, max(1, llm.num_tokens // 4096)))
         self.register_buffer("frame_norm", sample.norm(dim=-1).median())
 
     def observe_text(self, facts: TextFacts) -> None:
-        self._seen_tokens = torch.tensor(facts.token_ids, dtype=torch.int64)
+        self._alignment = EmbeddingCtc(facts.token_ids, self._line_break)
         self.cap.fit(facts.top_token_rate)
 
     def forward(self, batch: Batch) -> Loss:
         require_ids_below(self.llm.num_tokens, batch.targets, batch.ids)
         audio = self._project(self.encode(batch))
         if self.in_first_stage:
-            total, count = self.alignment(audio, batch, self._seen_tokens, self.llm.embed(self._seen_tokens))
-            return Loss(total, count, {"ctc": total.detach()})
+            return self._alignment.loss(audio, batch, self.llm.embed)
         prompts, texts = self._prompts(audio), batch.targets.rows()
         rows = [
             torch.cat([prompt, self.llm.embed(text)]) for prompt, text in zip(prompts, texts, strict=True)
@@ -101,9 +101,9 @@ class SlamModel(Model):
         if num_frames + len(tokens) > self._room:
             return Rejection(
                 "beyond_context",
-                f"{self.llm.context - self._room} prompt tokens, {num_frames} audio frames and {len(tokens)} text "
-                f"tokens exceed the LLM's {self.llm.context} positions. Split the clip, or raise "
-                "model.projector.factor.",
+                f"{self.llm.context - self._room} prompt tokens, {num_frames} audio frames and "
+                f"{len(tokens)} text tokens exceed the LLM's {self.llm.context} positions. Split the clip, "
+                "or raise model.projector.factor.",
             )
         return self.reject_audio(num_samples, num_frames, self.encoder.max_samples)
 

@@ -27,10 +27,6 @@ class SlamSpec(ModelSpec):
     """A run works these out from `prompt`."""
     has_first_stage: ClassVar[bool] = True
 
-    @property
-    def skips_weights(self) -> bool:
-        return True
-
     def settled(self) -> Self:
         return self.model_copy(update={"prompt_tokens": self._tokenize_prompt()})
 
@@ -53,7 +49,8 @@ class SlamSpec(ModelSpec):
             raise HarkenError(
                 f"The prompt fills all {llm.context} positions of {self.llm.source}. Shorten it."
             )
-        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale)
+        line_break = self.llm.read("AutoTokenizer").encode("\n", add_special_tokens=False) or [prompt.end]
+        return SlamModel(encoder, projector, llm, prompt, line_break[-1], self.match_embedding_scale)
 
     def _tokenize_prompt(self) -> PromptTokens:
         return self.prompt.tokens(self.llm.read("AutoTokenizer"))

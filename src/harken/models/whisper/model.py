@@ -1,4 +1,4 @@
-"""The model: each row is the start tokens, a transcript and an end token, attending to at most 30 s of audio."""
+"""The model: each row is the start tokens, a transcript and an end token, for one window of audio."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,7 @@ class WhisperModel(Model):
 
     def observe_text(self, facts: TextFacts) -> None:
         self.cap.fit(facts.top_token_rate)
-        # Whisper bans symbols such as quotation marks. A fine-tuned one may write what its texts hold, or nothing.
+        # Whisper bans symbols such as quotation marks, and empty texts. The training text overrules that.
         self.banned[list(facts.token_ids)] = False
         self.banned_first.fill_(False)
 
@@ -105,7 +105,8 @@ class WhisperModel(Model):
         if len(tokens) > self._max_tokens:
             return Rejection(
                 "text_too_long",
-                f"The text has {len(tokens)} tokens, and Whisper has room for {self._max_tokens}. Split the clip.",
+                f"The text has {len(tokens)} tokens, and Whisper has room for {self._max_tokens}. "
+                "Split the clip.",
             )
         return self.reject_audio(num_samples, min(num_samples, 1), self.max_samples)
 

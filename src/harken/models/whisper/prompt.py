@@ -51,8 +51,8 @@ class StartTokens:
         if code := self._known(language) or (self.stand_in and self._known(self.stand_in)):
             return code
         raise HarkenError(
-            f"This Whisper has no language '{language}'. {self._remedy(language)} To teach it a new one under "
-            "the token of a related language, train with model.stand_in_language=CODE."
+            f"This Whisper has no language '{language}'. {self._remedy(language)} To teach it a new one "
+            "under the token of a related language, train with model.stand_in_language=CODE."
         )
 
     def _known(self, language: str) -> str | None:

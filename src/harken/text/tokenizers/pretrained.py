@@ -23,7 +23,7 @@ class PretrainedTokenizer(Tokenizer):
         self._inner.encode_special_tokens = True
         self._inner.no_truncation()
         self._inner.no_padding()
-        # A space in front gives the first word the token that it has elsewhere. Some tokenizers add their own.
+        # A space in front gives the first word the token that it has elsewhere. Some tokenizers add one.
         self._lead = "" if self._ids("a a")[:1] == self._ids("a a")[-1:] else " "
 
     def __reduce__(self) -> tuple[type, tuple[str]]:

@@ -1,0 +1,175 @@
+import gc
+import weakref
+
+import pytest
+import torch
+from tiny_hub import batch_of, build
+
+from harken.decoding.search import Search
+from harken.errors import HarkenError
+from harken.inference.recognizer import Recognizer
+from harken.models import TextFacts
+from harken.nn import cross_entropy
+from harken.nn.projectors import PROJECTORS
+from harken.sequences import Padded
+from harken.testing import check_projector, random_inputs
+
+both_llms = pytest.mark.parametrize("llm", ["gpt2", "llama"])
+TEXTS = ["turn the light on", "", "one <|endoftext|> two"]
+
+
+def slam(hub, llm="llama", llm_settings=None, **settings):
+    parts = {
+        "llm": {"source": hub(llm)} | (llm_settings or {}),
+        "projector": {"kind": "stack", "hidden_dim": 8},
+    }
+    return build({"source": hub("wav2vec2"), "frozen": True}, {"kind": "slam"} | parts | settings)
+
+
+def embeddings_of(model, clip):
+    """One clip's prompt, put together without the model's own splice."""
+    table = model.llm.network.get_input_embeddings().weight
+    frames = model.encoder(Padded.from_rows([clip])).data[0]
+    stacked = frames[: len(frames) // 5 * 5].reshape(len(frames) // 5, -1)
+    audio = model.projector.output(model.projector.input(stacked).relu())
+    audio = audio / audio.norm(dim=-1, keepdim=True) * model.frame_norm
+    return torch.cat([table[list(model.prompt.before)], audio, table[list(model.prompt.after)]])
+
+
+@both_llms
+@pytest.mark.parametrize("chunk", [2**25, 1000], ids=["whole", "in chunks"])
+def test_loss_and_gradient_equal_plain_transformers_with_one_end_a_row(hub, llm, chunk, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_LOGITS_AT_A_TIME", chunk)
+    model, tokenizer = slam(hub, llm)
+    batch, network = batch_of(model, tokenizer, [16000, 9000, 30000], TEXTS), model.llm.network
+    assert model.prompt.end not in batch.targets.pack().data
+    expected, count = 0, 0
+    for clip, text in zip(batch.inputs.rows(), batch.targets.rows(), strict=True):
+        prompt, answer = embeddings_of(model, clip), torch.tensor([*text, model.prompt.end])
+        row = torch.cat([prompt, network.get_input_embeddings()(answer)])
+        labels = torch.cat([torch.full((len(prompt),), -100), answer])
+        expected += network(inputs_embeds=row[None], labels=labels[None]).loss * len(answer)
+        count += len(answer)
+    loss = model(batch)
+    assert loss.count == count
+    weights = list(model.projector.parameters())
+    torch.testing.assert_close(loss.sum, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss.sum, weights), torch.autograd.grad(expected, weights), atol=1e-3, rtol=1e-3
+    )
+
+
+@both_llms
+@torch.no_grad()
+def test_a_batch_of_unequal_clips_writes_what_transformers_writes_for_each(hub, llm):
+    model, _ = slam(hub, llm)
+    inputs, end = random_inputs(model.encoder, [9000, 30000, 16000]), model.prompt.end
+    for clip, found in zip(inputs.rows(), model.decode(inputs), strict=True):
+        plain = model.llm.network.generate(
+            inputs_embeds=embeddings_of(model, clip)[None], max_new_tokens=len(found.tokens), pad_token_id=end
+        )
+        assert found.tokens == tuple(plain[0].tolist())
+    alone = [model.decode(Padded.from_rows([clip]), Search(beam=3))[0] for clip in inputs.rows()]
+    assert [found.tokens for found in model.decode(inputs, Search(beam=3))] == [
+        found.tokens for found in alone
+    ]
+
+
+@torch.no_grad()
+def test_a_model_that_never_ends_is_capped_by_duration_and_flagged(hub, monkeypatch):
+    model, _ = slam(hub)
+    model.observe_text(TextFacts([5], top_token_rate=6.0))
+    monkeypatch.setattr(
+        model.llm, "logits", lambda states: 9.0 * (torch.arange(292) == 5).expand(len(states), -1)
+    )
+    short, long, empty = model.decode(random_inputs(model.encoder, [8000, 32000, 100]))
+    assert (len(short.tokens), short.flags) == (13, ("capped",))
+    assert (len(long.tokens), long.flags) == (26, ("capped", "looping"))
+    assert (empty.tokens, empty.flags) == ((), ())
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_prompt_that_ends_in_a_space_loses_and_doubles_nothing(hub, chat):
+    import transformers
+
+    model, tokenizer = slam(hub, prompt={"template": "Hear {audio} and say: ", "chat": chat})
+    tokens = [*model.prompt.before, *model.prompt.after, *tokenizer.encode("one two"), model.prompt.end]
+    text = transformers.AutoTokenizer.from_pretrained(hub("llama")).decode(tokens)
+    middle = "user: Hear  and say: <|endoftext|>assistant:" if chat else "Hear  and say:"
+    assert text == f"<|start|>{middle} one two<|endoftext|>"
+
+
+def test_audio_prompt_and_text_are_held_against_the_context(hub):
+    model, tokenizer = slam(hub, "gpt2")
+    room = 128 - len(model.prompt.before) - len(model.prompt.after) - 49 // 5
+    assert model.reject_reason(16000, [7] * room) is None
+    assert model.reject_reason(16000, [7] * (room + 1)).reason == "beyond_context"
+    batch = batch_of(model, tokenizer, [16000], ["~" * (room - 1)])
+    assert batch.targets.lengths == room
+    assert model(batch).sum.isfinite()
+
+
+def test_a_clip_beyond_the_context_is_decoded_whole_in_pieces(hub):
+    model, tokenizer = slam(hub, "gpt2")
+    heard = []
+    model.encoder.register_forward_pre_hook(lambda _, given: heard.extend(given[0].lengths.tolist()))
+    Recognizer(model, tokenizer).transcribe(torch.randn(20 * 16000), sample_rate=16000)
+    assert (sum(heard), len(heard) > 2) == (20 * 16000, True)
+
+
+def test_evaluating_batches_of_different_widths_keeps_no_tensor(hub):
+    model, tokenizer = slam(hub)
+    made = []
+    for layer in (model.llm.network.lm_head, model.llm.network.model.norm):
+        layer.register_forward_hook(lambda module, given, output: made.append(weakref.ref(output)))
+    extra = len(model.prompt.before) + len(model.prompt.after)
+    clips = [torch.randn((width - extra) * 1600 + 400) for width in (229, 211)]
+    model.cap.tokens_per_second.fill_(0)
+    results = Recognizer(model, tokenizer).transcribe(clips, sample_rate=16000, batch_seconds=1)
+    gc.collect()
+    assert len(results) == 2
+    assert made
+    assert not any(tensor() is not None for tensor in made)
+
+
+@both_llms
+def test_lora_with_checkpointing_trains_and_frozen_parts_stay_in_eval(hub, llm):
+    model, tokenizer = slam(hub, llm, {"lora": {"rank": 2}, "checkpointing": True})
+    model.train()(batch_of(model, tokenizer, [16000, 9000], TEXTS[:2])).sum.backward()
+    with_gradient = {name for name, weight in model.named_parameters() if weight.grad is not None}
+    assert with_gradient == {
+        n for n, _ in model.named_parameters() if "lora_" in n or n.startswith("projector")
+    }
+    assert (model.encoder.training, model.projector.training, model.llm.training) == (False, True, True)
+    assert not slam(hub, llm)[0].train().llm.training
+
+
+def test_the_first_stage_learns_without_running_the_llm(hub):
+    model, tokenizer = slam(hub)
+    batch = batch_of(
+        model, tokenizer, [30000, 16000, 2000], ["turn the light on", "one two", "one two three"]
+    )
+    model.observe_text(TextFacts(batch.targets.pack().data.unique().tolist(), 4.0))
+    model.in_first_stage, model.llm.network.model.layers = True, None
+    optimizer, losses = torch.optim.Adam(model.projector.parameters(), 0.02), []
+    for _ in range(25):
+        optimizer.zero_grad()
+        losses.append(model(batch))
+        losses[-1].sum.backward()
+        optimizer.step()
+    assert losses[0].count == batch.targets.lengths[:2].sum()  # The third row has too few frames.
+    assert losses[-1].sum < losses[0].sum / 2
+
+
+@pytest.mark.parametrize("kind", PROJECTORS.kinds())
+def test_every_projector_predicts_its_lengths_and_sees_no_padding(kind):
+    check_projector(PROJECTORS.validate({"kind": kind}).build(6, 4), 6, 4, lengths=range(14))
+
+
+def test_parts_that_cannot_work_are_refused(hub):
+    with pytest.raises(HarkenError, match="encoder-decoder model"):
+        slam(hub, "whisper")
+    with pytest.raises(HarkenError, match="no chat template"):
+        slam(hub, "gpt2", prompt={"chat": True})
+    with pytest.raises(HarkenError, match="must name linear layers"):
+        slam(hub, "gpt2", {"lora": {"targets": ["q_proj"]}})

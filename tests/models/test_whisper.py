@@ -1,0 +1,111 @@
+import pytest
+import torch
+import transformers as hf
+from tiny_hub import batch_of, build
+
+from harken.decoding.search import Search
+from harken.errors import HarkenError
+from harken.models import TextFacts
+from harken.sequences import Padded
+from harken.testing import random_inputs
+
+
+def whisper(hub, window="full", **settings):
+    return build(
+        {"source": hub("whisper"), "window": window}, {"kind": "whisper", "language": "en"} | settings
+    )
+
+
+def plain(hub):
+    extractor = hf.AutoFeatureExtractor.from_pretrained(hub("whisper"))
+
+    def features(clip):
+        return extractor(clip.numpy(), sampling_rate=16000, return_tensors="pt").input_features
+
+    return hf.WhisperForConditionalGeneration.from_pretrained(hub("whisper")), features
+
+
+@torch.no_grad()
+def test_the_loss_has_each_start_token_once_and_one_end_a_row(hub):
+    model, tokenizer = whisper(hub)
+    network, features = plain(hub)
+    names = hf.AutoTokenizer.from_pretrained(hub("whisper"))
+    texts, languages = ["turn the light on", ""], [None, "French"]
+    batch, expected, count = batch_of(model, tokenizer, [16000, 7000], texts, languages=languages), 0, 0
+    for clip, text, code in zip(batch.inputs.rows(), [" turn the light on", ""], ["en", "fr"], strict=True):
+        start = f"<|startoftranscript|><|{code}|><|transcribe|><|notimestamps|>"
+        tokens = torch.tensor(names.encode(f"{start}{text}<|endoftext|>"))
+        logits = network(features(clip), decoder_input_ids=tokens[None, :-1]).logits[0]
+        expected += torch.nn.functional.cross_entropy(logits[3:], tokens[4:], reduction="sum")
+        count += len(tokens) - 4
+    loss = model(batch)
+    assert (float(loss.sum), loss.count) == (pytest.approx(float(expected), rel=1e-4), count)
+
+
+@pytest.mark.parametrize("language", ["de", None], ids=["given", "detected"])
+@torch.no_grad()
+def test_a_batch_writes_what_transformers_writes_for_each_clip(hub, language):
+    model, _ = whisper(hub, language=None)
+    network, features = plain(hub)
+    inputs = random_inputs(model.encoder, [9000, 20000])
+    for clip, found in zip(inputs.rows(), model.decode(inputs, Search(language=language)), strict=True):
+        expected = network.generate(
+            features(clip), language=language, task="transcribe", max_new_tokens=len(found.tokens)
+        )
+        assert found.tokens == tuple(expected[0].tolist())
+
+
+@pytest.mark.parametrize("window", ["full", "true_length"])
+@torch.no_grad()
+def test_beam_search_is_the_same_in_a_batch_and_scores_as_training_does(hub, window):
+    model, tokenizer = whisper(hub, window)
+    inputs, search = random_inputs(model.encoder, [9000, 0, 20000, 3000]), Search(beam=3)
+    together = model.decode(inputs, search)
+    alone = [model.decode(Padded.from_rows([clip]), search)[0] for clip in inputs.rows()]
+    assert [found.tokens for found in together] == [found.tokens for found in alone]
+    batch = batch_of(model, tokenizer, [9000], [""])
+    batch.inputs, batch.targets = inputs.select([0]), Padded.from_rows([torch.tensor(together[0].tokens)])
+    loss = model(batch)
+    assert together[0].score == pytest.approx(-float(loss.sum) / loss.count, rel=1e-3)
+
+
+def test_what_is_too_long_is_rejected_and_what_just_fits_trains(hub):
+    model, tokenizer = whisper(hub)
+    assert model.reject_reason(16000, [7] * 445).reason == "text_too_long"
+    assert model.reject_reason(30 * 16000 + 1, [7]).reason == "too_long"
+    assert model.reject_reason(30 * 16000, [7] * 444) is None
+    batch = batch_of(model, tokenizer, [30 * 16000], ["~" * 443])
+    assert batch.targets.lengths == 444
+    assert model(batch).sum.isfinite()
+
+
+def test_an_id_outside_the_text_tokens_names_its_utterance(hub):
+    model, tokenizer = whisper(hub)
+    batch = batch_of(model, tokenizer, [4000, 4000], ["on", "off"])
+    batch.targets.data[1, 0] = 10_000
+    with pytest.raises(HarkenError, match="'utt-1' has the token id 10000"):
+        model(batch)
+
+
+@torch.no_grad()
+def test_noise_is_capped_by_the_corpus_token_rate(hub):
+    model, _ = whisper(hub)
+    model.observe_text(TextFacts([1], top_token_rate=4.0))
+    model.banned[model.starts.start - 1] = False
+    (found,) = model.decode(random_inputs(model.encoder, [32000]))
+    assert (len(found.tokens), "capped" in found.flags) == (20, True)
+    assert model.banned[:3].tolist() == [False, False, True]  # The training text lifts a ban.
+
+
+def test_a_language_that_whisper_lacks_needs_an_explicit_stand_in(hub):
+    model, _ = whisper(hub, language=None)
+    with pytest.raises(HarkenError, match=r"no language 'gsw'.*stand_in_language"):
+        model.require_languages(["de-CH", "gsw"])
+    with pytest.raises(HarkenError, match=r"model\.language=CODE"):
+        model.require_languages([None])
+    starts = whisper(hub, stand_in_language="de")[0].starts
+    assert (
+        starts.build("gsw", "transcribe")
+        == starts.build("de", "transcribe")
+        != starts.build("fr", "transcribe")
+    )

@@ -1,0 +1,140 @@
+"""Small random models of transformers' real classes, saved as folders."""
+
+import json
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from harken.batch import Batch
+from harken.models import Architecture
+from harken.sequences import Padded
+from harken.testing import random_inputs
+from harken.text.tokenizers import TokenizerSpec
+
+TEXT = ["turn the light on and off", "set a timer for one two three minutes", "Speech: Transcript:"]
+_TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+_WAVE = _TRANSFORMER | {
+    "conv_dim": (8,) * 7,
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+}
+_LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
+_WHISPER_CONTROLS = ["startoftranscript", "en", "fr", "de", "translate", "transcribe", "notimestamps"]
+
+
+def _wave(model_class, **settings):
+    def save(folder):
+        model_class(model_class.config_class(**_WAVE | settings)).save_pretrained(folder)
+        hf.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+
+    return save
+
+
+def _wav2vec2_ctc(folder):
+    pieces = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONIHSRDLUMWCFGYPBVK'XJQZ"]
+    _wave(hf.Wav2Vec2ForCTC, vocab_size=len(pieces), pad_token_id=0, initializer_range=0.3)(folder)
+    (folder / "vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
+    hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+
+
+def _w2v_bert(folder):
+    config = hf.Wav2Vec2BertConfig(**_TRANSFORMER, conv_depthwise_kernel_size=5, add_adapter=True)
+    hf.Wav2Vec2BertModel(config).save_pretrained(folder)
+    hf.SeamlessM4TFeatureExtractor().save_pretrained(folder)
+
+
+def _byte_pairs(*controls):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator(TEXT, trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet))
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in ("endoftext", *controls)])
+    return tokenizer, tokenizer.token_to_id("<|endoftext|>")
+
+
+def _whisper(folder):
+    tokenizer, end = _byte_pairs(*_WHISPER_CONTROLS)
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
+    ids = {name: end + 1 + index for index, name in enumerate(_WHISPER_CONTROLS)}
+    controls = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], end)
+    controls["decoder_start_token_id"] = ids["startoftranscript"]
+    sizes = {
+        f"{half}_{name}": value
+        for half in ("encoder", "decoder")
+        for name, value in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+    }
+    config = hf.WhisperConfig(vocab_size=end + 8, d_model=16, init_std=0.4, **sizes, **controls)
+    model = hf.WhisperForConditionalGeneration(config)
+    model.generation_config = hf.GenerationConfig(
+        **controls,
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "fr", "de")},
+        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["notimestamps"],
+        suppress_tokens=[1, 2, *ids.values()],
+        begin_suppress_tokens=[end],
+    )
+    model.save_pretrained(folder)
+    hf.WhisperFeatureExtractor().save_pretrained(folder)
+
+
+def _gpt2(folder):
+    """Learned positions, and no pad token."""
+    tokenizer, end = _byte_pairs()
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.3}
+    config = hf.GPT2Config(vocab_size=end + 1, bos_token_id=end, eos_token_id=end, **sizes)
+    hf.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def _llama(folder):
+    """Rotary positions, a start token, a chat template, and a pad token that is also the end."""
+    tokenizer, end = _byte_pairs("start")
+    tokenizer.post_processor = processors.TemplateProcessing("<|start|> $A", None, [("<|start|>", end + 1)])
+    hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<|start|>",
+        eos_token="<|endoftext|>",
+        pad_token="<|endoftext|>",
+        chat_template="<|start|>user: {{ messages[0].content }}<|endoftext|>assistant: ",
+    ).save_pretrained(folder)
+    controls = {"bos_token_id": end + 1, "eos_token_id": end}
+    config = hf.LlamaConfig(vocab_size=end + 2, initializer_range=0.3, **_TRANSFORMER, **controls)
+    hf.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+_MAKERS = {
+    "wav2vec2": _wav2vec2_ctc,
+    "mms": _wave(hf.Wav2Vec2Model, adapter_attn_dim=4, **_LAYER_NORM),
+    "hubert": _wave(hf.HubertModel),
+    "wavlm": _wave(hf.WavLMModel, **_LAYER_NORM),
+    "w2v-bert": _w2v_bert,
+    "whisper": _whisper,
+    "gpt2": _gpt2,
+    "llama": _llama,
+}
+ENCODER_FAMILIES = list(_MAKERS)[:6]
+
+
+def save(name, folder, seed=0):
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    _MAKERS[name](folder)
+    return str(folder)
+
+
+def build(encoder, model, own_tokenizer=True):
+    """A model in evaluation mode, and its tokenizer."""
+    architecture = Architecture.parse({"encoder": {"kind": "pretrained"} | encoder, "model": model})
+    spec = None if own_tokenizer else TokenizerSpec(kind="character")
+    tokenizer = architecture.model.make_tokenizer(spec, architecture.encoder, TEXT[:2])
+    torch.manual_seed(0)
+    return architecture.build(tokenizer).eval(), tokenizer
+
+
+def batch_of(model, tokenizer, lengths, texts, **options):
+    targets = Padded.from_rows([torch.tensor(tokenizer.encode(text), dtype=torch.int64) for text in texts])
+    ids = [f"utt-{row}" for row in range(len(texts))]
+    return Batch(ids, random_inputs(model.encoder, lengths), targets, **options)
