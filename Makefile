@@ -7,7 +7,7 @@ train: setup
 	$(BIN)/python train.py recipe=ctc_conformer
 
 test: setup
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

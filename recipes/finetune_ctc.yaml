@@ -15,8 +15,6 @@ optimizer:
   clip_norm: 1.0
 schedule:
   first_stage_share: 0.1
-batch:
-  device_seconds: 100
 pace:
   batch_seconds: [[1, 10], [10, 100], [100, 400]]
   epochs: [[1, 10], [100, 20]]

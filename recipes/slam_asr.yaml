@@ -16,8 +16,6 @@ optimizer:
   clip_norm: 1.0
 schedule:
   first_stage_share: 0.7
-batch:
-  device_seconds: 100
 pace:
   batch_seconds: [[1, 30], [100, 120], [1000, 400]]
   epochs: [[1, 20], [100, 8], [1000, 3]]

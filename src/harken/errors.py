@@ -10,6 +10,14 @@ class HarkenError(Exception):
     The command line prints it without a traceback and exits with status 2.
     """
 
+    exit_status = 2
+
+
+class RankLost(HarkenError):
+    """Another process of the run is gone, which need not be the user's doing."""
+
+    exit_status = 3
+
 
 class Interrupted(BaseException):
     """A signal stopped the work at a safe point."""

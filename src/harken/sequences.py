@@ -104,7 +104,7 @@ class Padded(_Sequences):
     def select(self, indices: Sequence[int] | Tensor) -> "Padded":
         """Reorder, repeat or drop rows. Data and lengths move together."""
         chosen = torch.as_tensor(indices, dtype=torch.int64).cpu()
-        return Padded(self.data[chosen.to(self.data.device)], self.lengths[chosen])
+        return Padded(self.data[chosen.to(self.data.device, non_blocking=True)], self.lengths[chosen])
 
     def pack(self) -> "Packed":
         return Packed(self.data.flatten(0, 1).index_select(0, self._layout.slots), self.lengths)

@@ -172,7 +172,7 @@ def test_whisper_takes_each_rows_language_and_refuses_an_unknown_one_before_step
     ("recipe", "override", "message"),
     [
         ("finetune_whisper", "encoder={wav2vec2}", "needs its own encoder"),
-        ("slam_asr", "llm={wav2vec2}", "cannot load"),
+        ("slam_asr", "llm={wav2vec2}", "Name another model"),
         ("slam_asr", "tokenizer=bpe", "its own tokenizer"),
         ("slam_asr", "llm=/no/such/folder", "is not a folder"),
         ("slam_asr", "model.prompt.template=Say it", "must hold {audio}"),

@@ -73,7 +73,7 @@ class StepLoader(torch.utils.data.Dataset[Share]):
                     Problem(utterance.file, utterance.line, utterance.id, error.reason, str(error))
                 )
         if not clips:
-            return Share([self._stand_in()], 0.0, 0.0, unreadable)
+            return Share([self.stand_in()], 0.0, 0.0, unreadable)
         readable = np.array(list(clips))
         batches = []
         for group in device_batches(self.costs(draws.seconds[readable]), self.device_seconds):
@@ -96,10 +96,11 @@ class StepLoader(torch.utils.data.Dataset[Share]):
             )
         return Share(batches, 1.0, float(draws.seconds[readable].sum()), unreadable)
 
-    def _stand_in(self) -> Batch:
+    def stand_in(self) -> Batch:
         """A second of silence with no text."""
         wanted = self.clips.input_format
         silence = torch.from_numpy(wanted.silence(wanted.sample_rate))
+        no_text = Padded.from_rows([torch.zeros(0, dtype=torch.int64)])
         return Batch(
-            ["stand-in"], Padded.from_rows([silence]), Padded.from_rows([torch.zeros(0, dtype=torch.int64)])
+            ["stand-in"], Padded.from_rows([silence]), no_text, languages=[self.clips.corpus[0].language]
         )

@@ -6,37 +6,40 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from harken.training.callback import StepCallback
 from harken.training.module import SpeechModule
+from harken.training.shards import local, placed_like
 
 
 class Averaging(StepCallback):
     """The horizon grows with the run, so the average never lags far behind and needs no starting step."""
 
-    def __init__(self, model: nn.Module, share: float) -> None:
-        self._model, self._share = model, share
+    def __init__(self, share: float) -> None:
+        self._share = share
         self._average: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
         if not self._share or module.main_steps_done <= 0:
             return
-        weights = self._trained()
-        start = self._average or {name: weight.clone() for name, weight in weights.items()}
-        self._average = {name: start[name].to(module.device) for name in weights}
+        weights = _trained(module)
+        start = self._average or {name: weight.detach().clone() for name, weight in weights.items()}
+        self._average = {name: placed_like(start[name], weight) for name, weight in weights.items()}
         rate = min(1, 1 / (self._share * module.main_steps_done))
-        torch._foreach_lerp_(list(self._average.values()), list(weights.values()), rate)
+        torch._foreach_lerp_(
+            list(map(local, self._average.values())), list(map(local, weights.values())), rate
+        )
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, module: SpeechModule) -> Iterator[None]:
         """Within the block, the model holds the averaged weights."""
-        self._swap()
+        self._swap(module)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(module)
 
     def state_dict(self) -> dict[str, Any]:
         return {"average": self._average}
@@ -44,13 +47,14 @@ class Averaging(StepCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._average = state_dict["average"]
 
-    def _trained(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
-
     @torch.no_grad()
-    def _swap(self) -> None:
-        weights = self._trained()
+    def _swap(self, module: SpeechModule) -> None:
+        weights = _trained(module)
         for name, average in self._average.items():
-            held = weights[name].clone()
-            weights[name].copy_(average)
-            average.copy_(held)
+            held = local(weights[name]).clone()
+            local(weights[name]).copy_(local(average))
+            local(average).copy_(held)
+
+
+def _trained(module: SpeechModule) -> dict[str, Tensor]:
+    return {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}

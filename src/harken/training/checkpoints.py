@@ -20,7 +20,7 @@ from harken.training.module import SpeechModule
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_SIGNALS = signal.SIGINT, signal.SIGTERM
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Checkpoints(StepCallback):

@@ -8,20 +8,20 @@ from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
-from harken.data.loading import Share, StepLoader
+from harken.data.loading import Share
 from harken.training.module import SpeechModule
 
 
 class SpeechData(LightningDataModule):
-    def __init__(self, loader: StepLoader, num_workers: int) -> None:
+    def __init__(self, num_workers: int) -> None:
         super().__init__()
-        self.loader, self.num_workers = loader, num_workers
+        self.num_workers = num_workers
 
     def train_dataloader(self) -> DataLoader[Share]:
         trainer = cast(Trainer, self.trainer)
         module = cast(SpeechModule, trainer.lightning_module)
         return DataLoader(
-            self.loader.for_rank(trainer.global_rank, trainer.world_size),
+            module.loader.for_rank(trainer.global_rank, trainer.world_size),
             sampler=range(module.steps_done, module.max_steps),
             batch_size=None,
             num_workers=self.num_workers,

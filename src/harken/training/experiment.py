@@ -22,7 +22,7 @@ from harken.training.schedule import ScheduleSpec
 class BatchSpec(Spec):
     seconds: PositiveFloat
     """Audio for each optimizer step, over all devices."""
-    device_seconds: PositiveFloat = 200.0
+    device_seconds: PositiveFloat | Literal["auto"] = "auto"
     """The most audio on one device at a time, padding included."""
 
 
@@ -40,8 +40,10 @@ class TrainerSpec(RunLength):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     devices: PositiveInt | tuple[NonNegativeInt, ...] | Literal["auto", -1] = "auto"
     num_nodes: PositiveInt = 1
-    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "auto"
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true", "fsdp", "fsdp2"] = "auto"
     precision: Literal["auto", 32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "16-mixed"] = "auto"
+    timeout_minutes: PositiveFloat = 30.0
+    """How long a rank waits for the others."""
     log_every_steps: PositiveInt = 10
 
 
@@ -99,6 +101,15 @@ class Experiment(Spec):
             raise ValueError(
                 f"a {self.model.kind} model has no first stage. Set schedule.first_stage_share=0."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> Self:
+        if self.trainer.strategy.startswith("fsdp"):
+            if self.encoder.skips_weights:
+                raise ValueError("under FSDP every rank must run the same layers. Set encoder.layerdrop=0.")
+            if self.trainer.precision in (16, "16", "16-mixed"):
+                raise ValueError("FSDP does not scale fp16 losses. Set trainer.precision=bf16 or 32.")
         return self
 
     @property

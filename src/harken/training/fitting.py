@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning import Trainer
 
-from harken.data.clips import Clips
 from harken.errors import Interrupted
 from harken.nn.weights import store_frozen_in_bf16
 from harken.scoring import write_transcripts
@@ -15,6 +14,7 @@ from harken.training.averaging import Averaging
 from harken.training.checkpoints import Checkpoints
 from harken.training.datamodule import SpeechData
 from harken.training.experiment import Experiment
+from harken.training.launch import requeue_if_asked
 from harken.training.module import SpeechModule
 from harken.training.preparation import Prepared
 from harken.training.progress import Reporter
@@ -40,22 +40,30 @@ class Fitting:
         self._announce()
         if trainer.precision == "bf16-mixed":
             store_frozen_in_bf16(prepared.saved.model)
-        module = SpeechModule(prepared.saved.model, experiment, self.max_steps)
+        module = SpeechModule(prepared.saved.model, prepared.loader, experiment, self.max_steps)
         watchdog = Watchdog(folder, len(prepared.num_tokens), experiment.data.max_lost_share)
-        averaging = Averaging(module.model, experiment.averaging.share)
+        averaging = Averaging(experiment.averaging.share)
         validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
         checkpoints = Checkpoints(folder.checkpoints, started)
         rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation)
         # In this order, a checkpoint holds all that the others made of its step.
         module.callbacks = [rehearsal, watchdog, averaging, validation, reporter, checkpoints]
-        trainer.fit(module, SpeechData(prepared.loader, num_workers), ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
         if checkpoints.stopped_by:
+            if not trainer.is_global_zero:
+                return  # Lightning would take any other exit for a crash, and kill the first process.
             log.info(f"Stopped and saved at step {module.steps_done:,}. The same command resumes the run.")
+            requeue_if_asked(checkpoints.stopped_by)
             raise Interrupted(checkpoints.stopped_by)
 
         validation.restore_best()
         module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
-        dev, test = self._score("dev", prepared.dev, validation.best), self._score("test", prepared.test)
+        dev = self._record("dev", validation.best or Evaluation.of(prepared.saved, prepared.dev, module))
+        test = (
+            self._record("test", Evaluation.of(prepared.saved, prepared.test, module))
+            if prepared.test
+            else None
+        )
         if trainer.is_global_zero:
             prepared.saved.save(folder.model)
             counts = {
@@ -67,11 +75,7 @@ class Fitting:
                 "train_seconds": round(checkpoints.train_seconds, 1),
             }
             folder.write_results(counts | {"untouched_dev": validation.untouched, "dev": dev, "test": test})
-        if (
-            dev
-            and validation.untouched
-            and dev["mixed_error_rate"] > validation.untouched["mixed_error_rate"]
-        ):
+        if validation.untouched and dev["mixed_error_rate"] > validation.untouched["mixed_error_rate"]:
             log.warning("On dev, the model is worse than it was untouched. Try a lower optimizer.lr.")
 
     @property
@@ -97,12 +101,7 @@ class Fitting:
         if first_stage := experiment.schedule.first_stage(self.max_steps):
             log.info(f"The first {first_stage:,} steps are the model's first stage, which has no validation.")
 
-    def _score(
-        self, split: str, sets: dict[str, Clips], known: Evaluation | None = None
-    ) -> dict[str, Any] | None:
-        if not sets:
-            return None
-        evaluation = known or Evaluation.of(self.prepared.saved, sets, self.experiment)
+    def _record(self, split: str, evaluation: Evaluation) -> dict[str, Any]:
         for name, transcripts in evaluation.transcripts.items():
             log.info(f"{split:<6}{name}: {evaluation.by_set[name]}")
             if self.trainer.is_global_zero:

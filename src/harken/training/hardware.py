@@ -4,6 +4,7 @@ import ctypes
 import logging
 import platform
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -11,11 +12,14 @@ import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from harken.errors import HarkenError
 from harken.training.checkpoints import AtomicCheckpointIO
 from harken.training.experiment import TrainerSpec
+from harken.training.fsdp import ShardedStrategy
+from harken.training.launch import Launch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -36,15 +40,16 @@ def build_trainer(spec: TrainerSpec, folder: Path, *, skips_weights: bool) -> Tr
             f"trainer.accelerator={spec.accelerator}, but torch {torch.__version__} finds no GPU. "
             "Check `nvidia-smi`, or set trainer.accelerator=cpu."
         )
+    launch = Launch.of(spec, on_gpu)
     try:
         return Trainer(
             accelerator="cuda" if on_gpu else "cpu",
-            devices=list(spec.devices) if isinstance(spec.devices, tuple) else spec.devices,
-            num_nodes=spec.num_nodes,
-            strategy=_strategy(spec, on_gpu, skips_weights),
+            devices=launch.devices,
+            num_nodes=launch.num_nodes,
+            strategy=_strategy(spec, launch, skips_weights),
             precision=_default_precision(on_gpu) if spec.precision == "auto" else spec.precision,
             logger=TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False),
-            plugins=[AtomicCheckpointIO()],
+            plugins=[AtomicCheckpointIO(), launch.environment],
             default_root_dir=folder,
             max_epochs=1,  # The loader walks the whole plan once.
             use_distributed_sampler=False,
@@ -57,15 +62,15 @@ def build_trainer(spec: TrainerSpec, folder: Path, *, skips_weights: bool) -> Tr
         raise HarkenError(f"This machine cannot run trainer.devices={spec.devices}: {error}") from None
 
 
-def _strategy(spec: TrainerSpec, on_gpu: bool, skips_weights: bool) -> str:
-    """Plain DDP waits for the gradient of every trainable weight."""
-    if isinstance(spec.devices, tuple):
-        num_devices = len(spec.devices)
-    else:
-        all_devices = torch.cuda.device_count() if on_gpu else 1
-        num_devices = all_devices if spec.devices in ("auto", -1) else int(spec.devices)
-    parallel = spec.strategy != "auto" or num_devices * spec.num_nodes > 1
-    return "ddp_find_unused_parameters_true" if parallel and skips_weights else spec.strategy
+def _strategy(spec: TrainerSpec, launch: Launch, skips_weights: bool) -> Strategy | str:
+    timeout = timedelta(minutes=spec.timeout_minutes)
+    if spec.strategy == "auto" and launch.world_size == 1:
+        return "auto"
+    if spec.strategy in ("fsdp", "fsdp2"):
+        return ShardedStrategy(timeout=timeout)
+    # Otherwise DDP waits for the gradient of every trainable weight.
+    find_unused = skips_weights or spec.strategy == "ddp_find_unused_parameters_true"
+    return DDPStrategy(timeout=timeout, find_unused_parameters=find_unused)
 
 
 def _default_precision(on_gpu: bool) -> Literal["32-true", "bf16-mixed", "16-mixed"]:
@@ -78,6 +83,10 @@ def _quieten_lightning() -> None:
     """Its banners and tips concern choices that Harken has made for the user."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # This one reports a process that has died.
+    logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", message=".*did not find any unused parameters")
+    warnings.filterwarnings("ignore", message="Grad strides do not match")  # Only in axes of length 1.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     warnings.filterwarnings("ignore", message="Total length of|.*is supported for historical reasons")

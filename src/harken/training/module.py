@@ -1,7 +1,7 @@
 """The one Lightning module. It serves every model, and never asks its type."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,18 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning_utilities import apply_to_collection
+from torch.distributed.tensor import DTensor
 
+from harken import ranks
 from harken.batch import Batch
-from harken.data.loading import Share
+from harken.data.loading import Share, StepLoader
 from harken.errors import HarkenError
 from harken.models import Model
 from harken.nn.weights import fingerprint, frozen_state, load_exactly, trained_state
 from harken.training.experiment import Experiment
+from harken.training.memory import explaining_memory
+from harken.training.shards import local, total_norm, whole
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,12 @@ class SpeechModule(LightningModule):
 
     report: StepReport
 
-    def __init__(self, model: Model, experiment: Experiment, max_steps: int) -> None:
+    def __init__(self, model: Model, loader: StepLoader, experiment: Experiment, max_steps: int) -> None:
         super().__init__()
         self.model, self.experiment, self.max_steps = model, experiment, max_steps
+        self.loader = loader
+        """The rehearsal may replace it with one whose batches fit the device."""
+        self._whole = (model,)  # A tuple keeps it from being a submodule, and so off the device under FSDP.
         self.automatic_optimization = False
         self.steps_done = 0
         self.first_stage_steps = experiment.schedule.first_stage(max_steps)
@@ -57,6 +65,23 @@ class SpeechModule(LightningModule):
     def main_steps_done(self) -> int:
         """Counted from the end of the first stage, and so not positive within it."""
         return self.steps_done - self.first_stage_steps
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.model is not self._whole[0]
+
+    def unshard(self) -> None:
+        self.model = self._whole[0]
+
+    @contextmanager
+    def gathered(self) -> Iterator[Model]:
+        """The whole model, on the device. All ranks must enter together."""
+        model = self._gather()
+        if self.is_sharded:
+            model.to(self.device)
+        yield model
+        if self.is_sharded:
+            model.cpu()
 
     def configure_callbacks(self) -> list[Callback]:
         return self.callbacks
@@ -71,18 +96,21 @@ class SpeechModule(LightningModule):
         masks = self.experiment.schedule.masks(self.steps_done, self.max_steps)
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
         loss_sum, count = torch.zeros((), device=self.device), 0
-        for batch in share.batches:
+        batches = self._weighted_batches(share)
+        for position, (batch, weight) in enumerate(batches, 1):
             with (
-                self._gradient_sync(batch is share.batches[-1]),
-                explaining_memory(batch.ids, self.experiment),
+                self._gradient_sync(position == len(batches)),
+                explaining_memory(batch.ids, self.loader.device_seconds),
             ):
                 self._seed_dropout(batch)
                 loss = self.model(batch if masks else batch.without_seeds())
                 with self._full_precision():
-                    self.manual_backward(loss.sum * (share.weight / self._loss_divisor))
-            loss_sum += share.weight * loss.sum.detach()
-            count += loss.count
-        counts = torch.tensor([count, share.seconds, len(share.unreadable)], device=self.device)
+                    self.manual_backward(loss.sum * (weight / self._loss_divisor))
+            loss_sum += weight * loss.sum.detach()
+            count += loss.count * bool(weight)
+        counts = torch.tensor([count, share.seconds, len(share.unreadable)]).to(
+            self.device, non_blocking=True
+        )
         self._totals = self.trainer.strategy.reduce(torch.cat([loss_sum[None], counts]), reduce_op="sum")
         optimizer: Any = self.optimizers()
         with self._full_precision():
@@ -97,7 +125,7 @@ class SpeechModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm(grads)
+        norm = total_norm(grads)
         loss_sum, count, seconds, num_unreadable, raw_norm = torch.cat([self._totals, norm[None]]).tolist()
         count = max(count, 1)  # A step may hold nothing but empty transcripts.
         scale = self._loss_divisor * self.trainer.world_size / count
@@ -107,25 +135,44 @@ class SpeechModule(LightningModule):
             return
         if spec.clip_norm is not None and self.report.grad_norm > spec.clip_norm:
             scale *= spec.clip_norm / self.report.grad_norm
-        torch._foreach_mul_(grads, scale)
+        torch._foreach_mul_(list(map(local, grads)), scale)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The plan is a function of the step, so the step is the whole position. Lightning's counters go.
         del checkpoint["loops"]
         checkpoint["global_step"] = self.steps_done
-        checkpoint["state_dict"] = trained_state(self)
-        checkpoint["frozen_fingerprint"] = fingerprint(frozen_state(self))
+        checkpoint["state_dict"] = trained_state(self._gather())
+        checkpoint["frozen_fingerprint"] = fingerprint(frozen_state(self._whole[0]))
+        if self.is_sharded:
+            for key in ("optimizer_states", "callbacks"):
+                checkpoint[key] = apply_to_collection(
+                    checkpoint[key], DTensor, lambda part: whole(part).cpu()
+                )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.steps_done = checkpoint["global_step"]
         remedy = "Restore the model that the run began with, or choose another run_dir."
-        if checkpoint["frozen_fingerprint"] != fingerprint(frozen_state(self)):
+        if checkpoint["frozen_fingerprint"] != fingerprint(frozen_state(self.model)):
             raise HarkenError(f"The frozen weights are not those that this run was trained with. {remedy}")
         try:
-            load_exactly(self, checkpoint["state_dict"], trained_state(self))
+            load_exactly(self.model, checkpoint["state_dict"], trained_state(self.model))
         except ValueError as error:
             raise HarkenError(f"The checkpoint does not fit the model: {error}. {remedy}") from None
         checkpoint["state_dict"] = self.state_dict()  # Lightning goes on to load it, and wants every weight.
+
+    @torch.no_grad()
+    def _gather(self) -> Model:
+        if self.is_sharded:
+            targets = trained_state(self._whole[0])
+            for name, value in trained_state(self.model).items():
+                targets[name].copy_(whole(value))
+        return self._whole[0]
+
+    def _weighted_batches(self, share: Share) -> list[tuple[Batch, float]]:
+        """Sharded ranks gather weights for each batch, so all must run the same number."""
+        num_extra = max(ranks.gather([len(share.batches)])) - len(share.batches) if self.is_sharded else 0
+        extra = [(self.loader.stand_in().to(self.device), 0.0) for _ in range(num_extra)]
+        return [*((batch, share.weight) for batch in share.batches), *extra]
 
     def _seed_dropout(self, batch: Batch) -> None:
         entropy = [self.experiment.seed, self.steps_done, *(batch.seeds or ())]
@@ -141,24 +188,3 @@ class SpeechModule(LightningModule):
 
     def _full_precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, enabled=False)
-
-
-@contextmanager
-def explaining_memory(ids: Sequence[str], experiment: Experiment) -> Iterator[None]:
-    """Turn running out of memory into a message that names the setting to lower."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(
-            error
-        ):
-            raise
-        if len(ids) > 1:
-            raise HarkenError(
-                f"Out of memory on a batch of {len(ids)} clips. Lower batch.device_seconds, now "
-                f"{experiment.batch.device_seconds:g}; that does not change the experiment."
-            ) from None
-        raise HarkenError(
-            f"Out of memory on the single clip '{ids[0]}', so a lower batch.device_seconds cannot help. "
-            "Split the clip, set data.max_seconds below its duration, or choose a smaller size."
-        ) from None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -14,6 +14,7 @@ from harken.models import Model
 from harken.nn.weights import is_adapter
 from harken.spec import Spec
 from harken.training.newton_schulz import orthogonalize
+from harken.training.shards import local, placed_like, whole
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -76,26 +77,28 @@ class Muon(torch.optim.Optimizer):
     def _muon(self, params: list[Tensor], group: dict[str, Any]) -> None:
         grads, velocities = _grads(params), self._state(params, "velocity", torch.zeros_like)
         torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
-        directions = torch._foreach_lerp(grads, velocities, group["momentum"])  # Nesterov's look-ahead.
+        torch._foreach_lerp_(grads, velocities, group["momentum"])  # Nesterov's look-ahead.
+        torch._foreach_mul_(list(map(local, params)), 1 - group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)
-        for weight, direction in zip(params, directions, strict=True):
-            by_shape[weight.shape].append((weight, direction))
-        torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        for shape, pairs in by_shape.items():
-            weights, alike = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(alike)).unbind()
+        for weight in params:
+            by_shape[weight.shape].append(weight)
+        for shape, weights in by_shape.items():
+            updates = orthogonalize(torch.stack([whole(cast(Tensor, weight.grad)) for weight in weights]))
+            parts = [local(placed_like(*pair)) for pair in zip(updates, weights, strict=True)]
             # This gives the update a root mean square of 0.2, as AdamW's typically has.
-            torch._foreach_add_(list(weights), updates, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+            torch._foreach_add_(
+                list(map(local, weights)), parts, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5
+            )
 
     def _adamw(self, params: list[Tensor], group: dict[str, Any]) -> None:
         adamw(
-            params,
+            list(map(local, params)),
             _grads(params),
             self._state(params, "exp_avg", torch.zeros_like),
             self._state(params, "exp_avg_sq", torch.zeros_like),
             [],
             # Not "step", which torch would restore to the host. Fusing needs it on the weight's device.
-            self._state(params, "steps", lambda weight: weight.new_zeros(())),
+            self._state(params, "steps", lambda weight: local(weight).new_zeros(())),
             fused=True,
             amsgrad=False,
             beta1=group["betas"][0],
@@ -110,8 +113,8 @@ class Muon(torch.optim.Optimizer):
         for weight in params:
             if key not in self.state[weight]:
                 self.state[weight][key] = start(weight)
-        return [self.state[weight][key] for weight in params]
+        return [local(self.state[weight][key]) for weight in params]
 
 
 def _grads(params: list[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in params if weight.grad is not None]
+    return [local(weight.grad) for weight in params if weight.grad is not None]

@@ -29,6 +29,8 @@ from harken.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_SAFE_DEVICE_SECONDS = 100.0  # Where running out of memory cannot be survived: on a CPU, and under FSDP.
+
 
 @dataclass(frozen=True)
 class TextEncoder:
@@ -117,7 +119,9 @@ def prepare(
         Clips(corpus.select(usable), wanted, cache_bytes),
         TextEncoder(experiment.data.normalizer, saved.tokenizer),
         augment.build(wanted.sample_rate),
-        experiment.batch.device_seconds,
+        _SAFE_DEVICE_SECONDS
+        if experiment.batch.device_seconds == "auto"
+        else experiment.batch.device_seconds,
         model.encoder.min_cost_seconds,
     )
     dev = {name: Clips(part, wanted, cache_bytes / 4 / len(sets.dev)) for name, part in sets.dev.items()}

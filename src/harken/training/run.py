@@ -16,6 +16,7 @@ from harken.training.auto import CorpusFacts
 from harken.training.datamodule import count_workers
 from harken.training.fitting import Fitting
 from harken.training.hardware import build_trainer, keep_freed_memory
+from harken.training.launch import explaining_lost_ranks
 from harken.training.preparation import prepare
 from harken.training.recipe import Recipe
 from harken.training.run_folder import RunFolder
@@ -45,7 +46,7 @@ def train(recipe: Recipe, started: float) -> Outcome:
     paths = draft.data.locate()
     pin_sources(draft)
     started += time.monotonic() - before_download
-    with folder.claimed() if trainer.is_global_zero else nullcontext():
+    with folder.claimed() if trainer.is_global_zero else nullcontext(), explaining_lost_ranks():
         if draft.data.corpus == "demo" and not draft.data.train:
             log.info("The demo corpus is synthetic speech. Set data.train=PATH to train on your own.")
         sets = read_sets(draft.data, paths)

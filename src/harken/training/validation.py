@@ -17,7 +17,6 @@ from harken.nn.weights import load_exactly, trained_state
 from harken.scoring import Score, Transcript, score
 from harken.training.averaging import Averaging
 from harken.training.callback import StepCallback
-from harken.training.experiment import Experiment
 from harken.training.module import SpeechModule
 from harken.training.weight_report import is_all_loaded
 
@@ -33,9 +32,10 @@ class Evaluation:
     by_set: dict[str, Score]
 
     @classmethod
-    def of(cls, saved: SavedModel, sets: Mapping[str, Clips], experiment: Experiment) -> "Evaluation":
-        normalizer, batch_seconds = experiment.validation.normalizer, experiment.batch.device_seconds
-        recognizer = Recognizer(saved.model, saved.tokenizer, experiment.validation.search)
+    def of(cls, saved: SavedModel, sets: Mapping[str, Clips], module: SpeechModule) -> "Evaluation":
+        spec, batch_seconds = module.experiment.validation, module.loader.device_seconds
+        normalizer = spec.normalizer
+        recognizer = Recognizer(saved.model, saved.tokenizer, spec.search)
         training = recognizer.model.training
         recognizer.model.eval()
         transcripts = {name: decode_corpus(recognizer, clips, batch_seconds) for name, clips in sets.items()}
@@ -69,8 +69,9 @@ class Validation(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = cast(SpeechModule, pl_module)
-        if not module.steps_done and is_all_loaded(module.model):
-            evaluation = Evaluation.of(self._saved, self._sets, module.experiment)
+        if not module.steps_done and is_all_loaded(self._saved.model):
+            with module.gathered():
+                evaluation = Evaluation.of(self._saved, self._sets, module)
             log.info(f"Untouched, on dev: {evaluation.total}")
             self.untouched = evaluation.as_dict()
 
@@ -80,14 +81,14 @@ class Validation(StepCallback):
         due = module.main_steps_done > 0 and module.main_steps_done % interval == 0
         if not due and module.steps_done < module.max_steps:
             return
-        with self._averaging.applied():
-            self.latest = Evaluation.of(self._saved, self._sets, module.experiment)
+        with self._averaging.applied(module), module.gathered() as model:
+            self.latest = Evaluation.of(self._saved, self._sets, module)
             # A tie goes to the later weights, which have seen more.
             if self.latest.total.mixed_error_rate <= self._best_rate:
                 self.best_step, self._best_rate = module.steps_done, self.latest.total.mixed_error_rate
                 self.best = self.latest
                 self._best_weights = {
-                    name: value.cpu().clone() for name, value in trained_state(module.model).items()
+                    name: value.cpu().clone() for name, value in trained_state(model).items()
                 }
                 if trainer.is_global_zero:
                     self._saved.save(self._folder)

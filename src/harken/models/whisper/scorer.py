@@ -22,7 +22,7 @@ def run_decoder(decoder: Any, tokens: Tensor, frames: Padded, cache: Any = None)
     padded = frames.lengths.min() < frames.data.shape[1]
     mask = frames.mask[:, None, None, :] if padded else None
     for layer in decoder.layers:  # Given no mask for the text, the layers attend causally.
-        states = layer.forward(states, None, frames.data, mask, cache)
+        states = layer(states, None, frames.data, mask, cache)
     return decoder.layer_norm(states)
 
 
