@@ -20,5 +20,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Harken needs Python 3.11 or newer. Run: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,onnx]'
+	@# flashlight-text has no wheel for every Python. Without it, the n-gram tests skip.
+	-$(BIN)/python -m pip install --constraint constraints.txt --only-binary :all: flashlight-text
 	touch $@

@@ -15,5 +15,5 @@ trainer:
   max_steps: auto
 pace:
   batch_seconds: [[1, 30], [5, 60], [100, 600], [1000, 2000]]
-  epochs: [[0.4, 22], [0.7, 34], [100, 100]]
+  epochs: [[0.45, 20], [0.65, 36], [100, 100]]
   min_steps: 600

@@ -14,9 +14,13 @@ model:
   lora: null
   checkpointing: false
 optimizer:
-  lr: 5.0e-5
   lr_factors: {lora: 10}
   clip_norm: 1.0
+sizes:
+  tiny: {optimizer: {lr: 1.0e-4}}
+  small: {optimizer: {lr: 3.0e-5}}
+  medium: {optimizer: {lr: 1.0e-5}}
+  large: {optimizer: {lr: 1.0e-5}}
 pace:
   batch_seconds: [[1, 10], [10, 100], [100, 400]]
   epochs: [[0.7, 0.6], [10, 4]]

@@ -18,5 +18,5 @@ schedule:
   first_stage_share: 0.7
 pace:
   batch_seconds: [[1, 30], [100, 120], [1000, 400]]
-  epochs: [[1, 20], [100, 8], [1000, 3]]
+  epochs: [[1, 13], [100, 8], [1000, 3]]
   min_steps: 600

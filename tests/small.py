@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from string import ascii_letters
 
 import torch
 
@@ -34,7 +35,7 @@ def small_encoder(kind="conformer", factor=4, subsampling="depthwise", **setting
 
 
 def small_model(kind="conformer", vocab_size=10, **settings):
-    return CtcModel(small_encoder(kind, **settings), vocab_size)
+    return CtcModel(small_encoder(kind, **settings), ascii_letters[:vocab_size])
 
 
 def batch_for(model, lengths, targets):

@@ -7,7 +7,7 @@ encoder:
 # What each size brings, unless a recipe or an override says otherwise.
 sizes:
   tiny:
-    encoder: {num_layers: 4, dim: 128, kernel_size: 15, dropout: 0.0, subsampling: {channels: 32}}
+    encoder: {num_layers: 4, dim: 96, kernel_size: 15, dropout: 0.0, subsampling: {channels: 32}}
   small:
     encoder: {num_layers: 16, dim: 176, kernel_size: 31, dropout: 0.1, subsampling: {channels: 128}}
   medium:

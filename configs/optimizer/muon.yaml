@@ -1,3 +1,11 @@
+# @package _global_
 # Muon for the hidden matrices, AdamW for the rest.
-kind: muon
-lr: 3.0e-3
+optimizer:
+  kind: muon
+  weight_decay: 0.1
+
+sizes:
+  tiny: {optimizer: {lr: 6.0e-3}}
+  small: {optimizer: {lr: 3.0e-3}}
+  medium: {optimizer: {lr: 2.0e-3}}
+  large: {optimizer: {lr: 1.5e-3}}

@@ -10,7 +10,7 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_
 
 
 @contextmanager
-def progress_bar(description: str, total: int | None, show: bool = True) -> Iterator[Callable[[int], None]]:
+def progress_bar(description: str, total: int | None, show: bool = True) -> Iterator[Callable[[float], None]]:
     """Yield a function that advances a bar. The bar shows only on a terminal, and vanishes at the end."""
     columns = TextColumn(description, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     if not (show and console.is_terminal):

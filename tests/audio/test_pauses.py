@@ -8,7 +8,7 @@ from harken.audio.pauses import split_at_pauses
 @given(st.integers(0, 3000), st.integers(1, 400))
 def test_the_pieces_fit_and_make_up_the_whole_clip(length, most):
     clip = np.random.default_rng(length).normal(size=length)
-    pieces = split_at_pauses(clip, 100, most)
+    pieces = list(split_at_pauses(np.array_split(clip, 7), 100, most))
     assert max(map(len, pieces)) <= most
     assert np.array_equal(np.concatenate(pieces), clip)
 
@@ -16,4 +16,4 @@ def test_the_pieces_fit_and_make_up_the_whole_clip(length, most):
 def test_the_cut_falls_in_the_pause():
     clip = np.random.default_rng(0).normal(size=4000)
     clip[2200:2240] = 0
-    assert 2200 < len(split_at_pauses(clip, 100, 3000)[0]) < 2240
+    assert 2200 < len(next(split_at_pauses([clip], 100, 3000))) < 2240

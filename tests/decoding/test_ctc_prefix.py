@@ -11,6 +11,7 @@ from harken.decoding.beam import Choice
 from harken.decoding.ctc_beam import ctc_search
 from harken.decoding.ctc_prefix import CtcPrefixScorer
 from harken.decoding.loops import loops
+from harken.decoding.search import Search
 from harken.sequences import Padded
 
 BLANK = 2
@@ -48,7 +49,9 @@ def test_scores_stay_exact_over_a_long_confident_clip():
     torch.manual_seed(0)
     labels = torch.randint(30, (1500,)).where(torch.rand(1500) < 0.1, 30)
     log_probs = (25 * torch.nn.functional.one_hot(labels) + torch.randn(1500, 31)).log_softmax(-1)
-    ((greedy,),), ((found,),) = (ctc_search(Padded.from_rows([log_probs]), beam) for beam in (1, 3))
+    ((greedy,),), ((found,),) = (
+        ctc_search(Padded.from_rows([log_probs]), Search(beam=beam), []) for beam in (1, 3)
+    )
     assert found.tokens == greedy.tokens
     assert found.score == pytest.approx(0, abs=1e-3)
 

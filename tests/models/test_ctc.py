@@ -79,7 +79,7 @@ def test_a_short_clip_is_unchanged_beside_a_long_one_with_nan_padding(kind):
     alone = Padded.from_rows(together.rows()[:1])
     assert together.data[0, 16000:].isnan().all()
     torch.testing.assert_close(
-        model.log_probs(together).rows()[0], model.log_probs(alone).rows()[0], rtol=0, atol=1e-4
+        model.ctc_log_probs(together).rows()[0], model.ctc_log_probs(alone).rows()[0], rtol=0, atol=1e-4
     )
     assert model.decode(together)[0].tokens == model.decode(alone)[0].tokens
 
@@ -112,5 +112,5 @@ def test_no_tensor_is_left_on_the_host_and_no_value_is_read_back(settings, monke
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # It lacks only that.
     model = small_model(**settings).to("meta")
     batch = batch_for(small_model(**settings), [9000, 5000], [HELLO, [4]]).to("meta")
-    log_probs = model.log_probs(batch.inputs, batch.seeds)
+    log_probs = model.ctc_log_probs(batch.inputs, batch.seeds)
     assert (log_probs.data.device.type, log_probs.lengths.tolist()) == ("meta", [13, 7])

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from harken.decoding.search import Search
 from harken.errors import HarkenError
-from harken.models import TextFacts
+from harken.models import SpeechFacts
 from harken.models.ctc_attention import CtcAttentionModel, CtcAttentionSpec
 from harken.sequences import Padded
 from harken.testing import random_inputs
@@ -20,7 +20,7 @@ METHODS = ["ctc", "attention", "joint", "rescore"]
 def model_of(vocab_size=2, seed=0, **settings):
     encoder = small_encoder(factor=8)
     torch.manual_seed(seed)
-    model = CtcAttentionModel(encoder, vocab_size, CtcAttentionSpec(**settings)).eval()
+    model = CtcAttentionModel(encoder, "abcdefghi"[:vocab_size], CtcAttentionSpec(**settings)).eval()
     for layer in model.vocabulary_layers():
         layer.weight.data *= 4  # Sharper, so that the empty text does not always win.
     return model
@@ -112,7 +112,7 @@ def test_no_text_is_too_long_for_the_decoder_and_a_wrong_id_names_its_utterance(
 @torch.no_grad()
 def test_a_decoder_that_never_ends_is_capped_and_flagged():
     model = model_of(ctc_weight=0)
-    model.observe_text(TextFacts([0], top_token_rate=5.0))
+    model.observe(SpeechFacts([0], top_token_rate=5.0))
     model.decoder.output.bias[0] = 100
     (found,) = model.decode(random_inputs(model.encoder, [32000]), Search(beam=1))
     assert (found.tokens, found.flags) == ((0,) * 23, ("capped", "looping"))

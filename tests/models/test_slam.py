@@ -8,7 +8,7 @@ from tiny_hub import batch_of, build
 from harken.decoding.search import Search
 from harken.errors import HarkenError
 from harken.inference.recognizer import Recognizer
-from harken.models import TextFacts
+from harken.models import SpeechFacts
 from harken.nn import cross_entropy
 from harken.nn.projectors import PROJECTORS
 from harken.sequences import Padded
@@ -78,7 +78,7 @@ def test_a_batch_of_unequal_clips_writes_what_transformers_writes_for_each(hub, 
 @torch.no_grad()
 def test_a_model_that_never_ends_is_capped_by_duration_and_flagged(hub, monkeypatch):
     model, _ = slam(hub)
-    model.observe_text(TextFacts([5], top_token_rate=6.0))
+    model.observe(SpeechFacts([5], top_token_rate=6.0))
     monkeypatch.setattr(
         model.llm, "logits", lambda states: 9.0 * (torch.arange(292) == 5).expand(len(states), -1)
     )
@@ -149,7 +149,7 @@ def test_the_first_stage_learns_without_running_the_llm(hub):
     batch = batch_of(
         model, tokenizer, [30000, 16000, 2000], ["turn the light on", "one two", "one two three"]
     )
-    model.observe_text(TextFacts(batch.targets.pack().data.unique().tolist(), 4.0))
+    model.observe(SpeechFacts(batch.targets.pack().data.unique().tolist(), 4.0))
     model.in_first_stage, model.llm.network.model.layers = True, None
     optimizer, losses = torch.optim.Adam(model.projector.parameters(), 0.02), []
     for _ in range(25):

@@ -5,7 +5,7 @@ from tiny_hub import batch_of, build
 
 from harken.decoding.search import Search
 from harken.errors import HarkenError
-from harken.models import TextFacts
+from harken.models import SpeechFacts
 from harken.sequences import Padded
 from harken.testing import random_inputs
 
@@ -90,7 +90,7 @@ def test_an_id_outside_the_text_tokens_names_its_utterance(hub):
 @torch.no_grad()
 def test_noise_is_capped_by_the_corpus_token_rate(hub):
     model, _ = whisper(hub)
-    model.observe_text(TextFacts([1], top_token_rate=4.0))
+    model.observe(SpeechFacts([1], top_token_rate=4.0))
     model.banned[model.starts.start - 1] = False
     (found,) = model.decode(random_inputs(model.encoder, [32000]))
     assert (len(found.tokens), "capped" in found.flags) == (20, True)

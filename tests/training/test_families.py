@@ -58,7 +58,7 @@ def test_a_projector_run_stores_no_base_weights_and_notices_any_change(
     assert "llm" in train_family("slam_asr", f"llm={llm}").err.partition("loaded, frozen")[2]
     weights = safetensors.torch.load_file(run / "model/model.safetensors")
     stored = {name.removeprefix("model.").partition(".")[0] for name in [*weights, *final_weights(run)]}
-    assert stored == {"projector", "cap", "frame_norm"}
+    assert stored == {"projector", "alignment", "cap", "frame_norm"}
 
     shutil.copytree(run / "model", tmp_path / "renamed")
     weights["projector.first.bias"] = weights.pop("projector.input.bias")

@@ -1,5 +1,6 @@
 """Changes of rate and speed, and the one copy of the arithmetic that predicts their length."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, overload
 
 import numpy as np
@@ -20,11 +21,27 @@ def resampled_length(num_samples: Any, rate: Any, target_rate: int, speed: Any =
     return result if result.ndim else int(result)
 
 
+def resample_blocks(blocks: Iterable[np.ndarray], rate: int, target_rate: int) -> Iterator[np.ndarray]:
+    """The same as `resample` on the blocks joined, in memory that does not grow with their number."""
+    if rate in (0, target_rate):
+        yield from blocks
+        return
+    stream, taken, given = soxr.ResampleStream(rate, target_rate, 1, quality="HQ"), 0, 0
+    for block in blocks:
+        yield (result := stream.resample_chunk(block))
+        taken, given = taken + len(block), given + len(result)
+    rest = stream.resample_chunk(np.zeros(0, np.float32), last=True)
+    yield _with_length(rest, max(0, resampled_length(taken, rate, target_rate) - given))
+
+
+def _with_length(samples: np.ndarray, length: int) -> np.ndarray:
+    """soxr may round an exact half the other way."""
+    return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
+
+
 def resample(samples: np.ndarray, rate: int, target_rate: int, speed: float = 1.0) -> np.ndarray:
     """Mono `samples` at `target_rate`, played `speed` times as fast, which also shifts their pitch."""
     if rate == 0 or rate * speed == target_rate:
         return samples
     length = resampled_length(len(samples), rate, target_rate, speed)
-    result = soxr.resample(samples, rate * speed, target_rate, quality="HQ")
-    # soxr may round an exact half the other way.
-    return result[:length] if len(result) >= length else np.pad(result, (0, length - len(result)))
+    return _with_length(soxr.resample(samples, rate * speed, target_rate, quality="HQ"), length)

@@ -2,14 +2,21 @@
 
 import argparse
 import math
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 import harken
+from harken.data.formats.lines import read_lines
+from harken.errors import HarkenError
+from harken.files import expand_home
 
 if TYPE_CHECKING:
     from harken.inference.recognizer import Recognizer
 
-_SEARCH_OPTIONS = "method", "beam", "nbest", "ctc_weight", "language", "task"
+_SEARCH_OPTIONS = (
+    *("method", "beam", "nbest", "ctc_weight", "language", "task"),
+    *("lm", "lm_weight", "word_bonus", "hotword_weight"),
+)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,32 +25,56 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a run folder, a model folder, or the Hugging Face name or folder of a CTC or Whisper model",
     )
-    group = parser.add_argument_group("decoding")
-    group.add_argument(
+    parser.add_argument(
         "--batch-seconds",
-        type=_positive,
+        type=positive_seconds,
         default=120.0,
         metavar="S",
-        help="audio decoded at a time (default %(default)g); a longer clip runs alone, whole",
+        help="audio decoded at a time (default %(default)g); it never changes the text",
     )
-    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
-    group.add_argument("--beam", type=int, metavar="N", help="1 is greedy; the default is the model's own")
-    group.add_argument(
-        "--method",
-        choices=["ctc", "attention", "joint", "rescore"],
-        help="the search, for a model with several",
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+
+
+def add_search_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("search").add_argument
+    add("--beam", type=int, metavar="N", help="1 is greedy; the default is the model's own")
+    add(
+        "--method", choices=["ctc", "attention", "joint", "rescore"], help="for a model with several searches"
     )
-    group.add_argument("--ctc-weight", type=float, metavar="W", help="CTC's share in joint and rescore")
-    group.add_argument("--language", metavar="CODE", help="for Whisper; otherwise the row's, or detected")
-    group.add_argument("--task", choices=["transcribe", "translate"], help="for Whisper")
+    add("--ctc-weight", type=float, metavar="W", help="CTC's share in joint and rescore")
+    add("--lm", type=expand_home, metavar="FILE.arpa", help="an n-gram model, for a model with a CTC head")
+    add("--lm-weight", type=float, metavar="W", help="default 0.5; `harken tune` finds the best")
+    add("--word-bonus", type=float, metavar="B", help="default 1")
+    add(
+        "--hotwords",
+        action="append",
+        metavar="A,B",
+        help="words or phrases to favour, or a file with one a line",
+    )
+    add("--hotword-weight", type=float, metavar="W", help="the bonus for each of their characters; default 1")
+    add("--language", metavar="CODE", help="for Whisper; otherwise the row's, or detected")
+    add("--task", choices=["transcribe", "translate"], help="for Whisper")
 
 
-def load_recognizer(arguments: argparse.Namespace) -> "Recognizer":
-    search = {key: value for key in _SEARCH_OPTIONS if (value := getattr(arguments, key, None)) is not None}
-    return harken.load(arguments.model, arguments.device, **search)
+def load_recognizer(arguments: argparse.Namespace, **search: Any) -> "Recognizer":
+    search |= {key: value for key in _SEARCH_OPTIONS if (value := getattr(arguments, key, None)) is not None}
+    hotwords = [
+        word for given in getattr(arguments, "hotwords", None) or () for word in _read_hotwords(given)
+    ]
+    return harken.load(arguments.model, arguments.device, hotwords=hotwords, **search)
 
 
-def _positive(text: str) -> float:
+def _read_hotwords(given: str) -> list[str]:
+    if os.path.isfile(path := expand_home(given)):  # noqa: PTH113  Unlike pathlib, it takes any length of name.
+        return [line for _, line in read_lines(path)]
+    if path.suffix == ".txt" or ("/" in given and "," not in given):
+        raise HarkenError(
+            f"--hotwords {given} does not exist. Give a file, or words with commas between them."
+        )
+    return given.split(",")
+
+
+def positive_seconds(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from harken.cli.decoding import add_model_arguments, load_recognizer
+from harken.cli.decoding import add_model_arguments, add_search_options, load_recognizer
 from harken.cli.options import add_read_options, read_options
 from harken.cli.score import add_normalizer_options, normalizer_from
 from harken.data.clips import Clips
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="a corpus in any supported format")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write hypotheses.jsonl and score.json here")
     parser.add_argument("--json", action="store_true", help="print a score object")
+    add_search_options(parser)
     add_normalizer_options(parser)
     add_read_options(parser)
 

@@ -1,96 +1,81 @@
 """`harken transcribe`."""
 
 import argparse
-import json
 import logging
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from harken.audio.reading import read_clip
-from harken.audio.source import Source
-from harken.cli.decoding import add_model_arguments, load_recognizer
+from harken.cli.decoding import add_model_arguments, add_search_options, load_recognizer
 from harken.cli.options import add_read_options, read_options
-from harken.console import console
-from harken.data import formats
-from harken.data.clips import InputFormat, file_source
-from harken.data.folders import audio_files
-from harken.data.utterance import Problem
+from harken.console import console, progress_bar
 from harken.errors import HarkenError
-from harken.files import expand_home
+
+if TYPE_CHECKING:
+    from harken.cli.inputs import Input
+    from harken.inference.transcription import Transcription
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class _Input:
-    audio: str | None
-    source: Source | None
-    id: str | None = None
-    error: str | None = None
-    language: str | None = None
+_FORMATS = "text", "json", "srt", "vtt", "ctm", "manifest"
+_BY_SUFFIX = {".json": "json", ".srt": "srt", ".vtt": "vtt", ".ctm": "ctm", ".jsonl": "manifest"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="audio files, folders of them, or corpora")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each input")
-    parser.add_argument(
-        "--nbest", type=int, metavar="N", help="with --json, list the N best texts and scores"
+    group = parser.add_argument_group("output")
+    group.add_argument("--format", choices=_FORMATS, help="the default follows --out's suffix, or is text")
+    group.add_argument(
+        "--json", dest="format", action="store_const", const="json", help="a line for each input"
     )
+    group.add_argument("--out", type=Path, metavar="PATH", help="a file; for several subtitles, a folder")
+    group.add_argument("--timestamps", action="store_true", help="add word times and confidences to the JSON")
+    group.add_argument("--nbest", type=int, metavar="N", help="add the N best texts and scores to the JSON")
+    add_search_options(parser)
     add_read_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """An input that cannot be read is reported in its turn, and does not stop the others."""
-    if arguments.nbest and not arguments.json:
-        raise HarkenError("--nbest lists its texts in JSON. Add --json.")
-    inputs = [item for name in arguments.audio for item in _expand(name, read_options(arguments))]
-    recognizer = load_recognizer(arguments)
-    languages = [item.language for item in inputs]
+    from harken.cli.inputs import expand  # These load torch, which `--help` does without.
+    from harken.cli.outputs import Output
+
+    extras = ["words", "confidence"] * arguments.timestamps + ["nbest"] * bool(arguments.nbest)
+    by_suffix = _BY_SUFFIX.get(arguments.out.suffix) if arguments.out else None
+    form = arguments.format or by_suffix or ("json" if extras else "text")
+    if form == "text" and extras:
+        raise HarkenError("--timestamps and --nbest have no place in plain text. Use --json.")
+    inputs = [item for name in arguments.audio for item in expand(name, read_options(arguments))]
+    output = Output(form, arguments.out, inputs)
+    recognizer = load_recognizer(arguments, timestamps=arguments.timestamps or form == "ctm")
+    if form in ("srt", "vtt", "manifest"):
+        recognizer.add_timestamps_if_possible()
+    languages = [item.row and item.row.language for item in inputs]
     recognizer.model.require_languages(set(languages), recognizer.search)
-    results = recognizer.stream(_clips(inputs, recognizer.input_format), arguments.batch_seconds, languages)
-    for item, result in zip(inputs, results, strict=True):
-        if item.error:
-            console.print(f"Error: {item.error}", style="red")
-        elif result.flags:
-            log.warning(f"The text of {item.id or item.audio} is {' and '.join(result.flags)}.")
-        if arguments.json:
-            row = {"audio": item.audio, "text": None if item.error else result.text}
-            nbest = list(map(asdict, result.nbest)) if arguments.nbest and not item.error else None
-            extras = {"id": item.id, "error": item.error, "flags": result.flags, "nbest": nbest}
-            print(json.dumps(row | {key: value for key, value in extras.items() if value}), flush=True)
-        elif not item.error:
-            print(result.text if len(inputs) == 1 else f"{item.id or item.audio}\t{result.text}", flush=True)
+    # Lines on the same terminal would tear the bar, and show the progress themselves.
+    show_bar = len(inputs) == 1 or bool(arguments.out) or not sys.stdout.isatty()
+    with progress_bar("Transcribing", len(inputs), show_bar) as advance:
+        clips = (item.blocks(recognizer.input_format, advance) for item in inputs)
+        results = _reported(
+            zip(inputs, recognizer.stream(clips, arguments.batch_seconds, languages), strict=True)
+        )
+        if len(inputs) > 1:
+            output.write(results, extras)
+        else:
+            only = list(results)
+    if len(inputs) == 1:
+        output.write(only, extras)
     return 2 if any(item.error for item in inputs) else 0
 
 
-def _expand(name: str, options: formats.ReadOptions) -> list[_Input]:
-    path = expand_home(name)
-    if not path.exists():
-        raise HarkenError(f"{name} does not exist. Give audio files, a folder of them, or a corpus.")
-    if formats.is_corpus(path):
-        return [
-            _Input(None, None, row.id, str(row))
-            if isinstance(row, Problem)
-            else _Input(row.source.path, row.source, row.id, language=row.language)
-            for row in formats.read(path, options, need_text=False).rows
-        ]
-    if not path.is_dir():
-        return [_Input(name, file_source(path))]
-    if found := [_Input(str(file), file_source(file)) for file in audio_files(path)]:
-        return found
-    raise HarkenError(f"{name} holds no audio files. Give a folder that does.")
-
-
-def _clips(inputs: list[_Input], wanted: InputFormat) -> Iterator[np.ndarray]:
-    """A clip for each input. One that cannot be read gets an `error`, and an empty clip in its place."""
-    for item in inputs:
-        clip = wanted.silence(0)
-        if item.source:
-            try:
-                clip = wanted.convert(*read_clip(item.source), name=item.source.path)
-            except HarkenError as error:
-                item.error = str(error)
-        yield clip
+def _reported(
+    results: Iterable[tuple["Input", "Transcription"]],
+) -> Iterator[tuple["Input", "Transcription"]]:
+    for item, result in results:
+        if item.error:
+            console.print(f"Error: {item.error}", style="red")
+        elif result.flags:
+            log.warning(f"The text of {item.name} is {' and '.join(result.flags)}.")
+        yield item, result

@@ -1,12 +1,13 @@
 """Brings a corpus's clips into the form that an encoder takes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from harken.audio.reading import AudioError, read_clip
-from harken.audio.resampling import resample, resampled_length
+from harken.audio.reading import AudioError, open_clip, read_clip
+from harken.audio.resampling import resample, resample_blocks, resampled_length
 from harken.audio.source import Source
 from harken.data.corpus import Corpus
 from harken.errors import HarkenError
@@ -37,6 +38,12 @@ class InputFormat:
             raise HarkenError(f"{name} has the shape {clip.shape}. Features must be (frames, dimensions).")
         self.require(None if rate else clip.shape[1], name)
         return resample(clip, rate, self.sample_rate, speed) if rate else clip
+
+    def blocks(self, source: Source) -> Iterator[np.ndarray]:
+        """A clip of any length, a few seconds at a time."""
+        with open_clip(source) as clip:
+            self.require(None if clip.rate else clip.width, source.path)
+            yield from resample_blocks(clip.blocks, clip.rate, self.sample_rate)
 
     def silence(self, length: int) -> np.ndarray:
         return np.zeros((length, self.feature_dim) if self.feature_dim else length, np.float32)

@@ -38,7 +38,7 @@ class ManifestLines:
         self._inside = f"{self.audio_folder.parent}/"
         self._measure = measure
 
-    def line(self, utterance: Utterance) -> str:
+    def line(self, utterance: Utterance, **extras: Any) -> str:
         """Raises `AudioError` if audio has to be read and cannot be."""
         source = utterance.source
         if source.storage not in ("file", "features"):
@@ -55,6 +55,7 @@ class ManifestLines:
             "channel": source.channel,
             "speaker": utterance.speaker,
             "language": utterance.language,
+            **extras,
         }
         line = json.dumps(
             {key: value for key, value in record.items() if value is not None}, ensure_ascii=False

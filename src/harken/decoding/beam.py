@@ -1,5 +1,6 @@
 """Beam search, a token at a time, for a batch of utterances at once. A beam of 1 is greedy search."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -89,7 +90,7 @@ def beam_search(
                 if token != end:
                     leader = max(leader, total / divisor)
                 elif total > -torch.inf:
-                    found.append(_hypothesis(old[parent], total / divisor, caps[row]))
+                    found.append(_hypothesis(old[parent], total, divisor, caps[row]))
             found.sort(key=lambda hypothesis: -hypothesis.score)
             if leader > (found[settled_by - 1].score if len(found) >= settled_by else -torch.inf):
                 going.append(position)
@@ -105,6 +106,7 @@ def beam_search(
     return [found[:nbest] or [Hypothesis((), -torch.inf)] for found in finished]
 
 
-def _hypothesis(tokens: tuple[int, ...], score: float, cap: int) -> Hypothesis:
+def _hypothesis(tokens: tuple[int, ...], total: float, divisor: int, cap: int) -> Hypothesis:
     flags = {"capped": 0 < cap == len(tokens), "looping": loops(tokens)}
-    return Hypothesis(tokens, score, tuple(name for name, raised in flags.items() if raised))
+    raised = tuple(name for name in flags if flags[name])
+    return Hypothesis(tokens, total / divisor, raised, confidence=math.exp(total / (len(tokens) + 1)))

@@ -25,6 +25,8 @@ class Encoder(nn.Module, ABC):
     """The width of the input, when it is precomputed features and not samples."""
     min_cost_seconds = 0.0
     """A shorter clip costs as much as one this long, because the encoder pads it."""
+    exports = False
+    """Whether it has a `forward_padded`, which `torch.export` can trace for any lengths."""
     head: Head | None = None
     """The CTC output layer that a pretrained encoder came with."""
 

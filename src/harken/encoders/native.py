@@ -30,6 +30,8 @@ class NativeEncoderSpec(EncoderSpec):
 
 
 class NativeEncoder(Encoder):
+    exports = True
+
     def __init__(self, spec: NativeEncoderSpec) -> None:
         super().__init__()
         spectral = spec.features.kind == "log_mel"

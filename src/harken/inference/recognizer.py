@@ -3,31 +3,30 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from itertools import islice, repeat
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from harken.audio.pauses import split_at_pauses
-from harken.audio.reading import read_clip
 from harken.data.clips import InputFormat, file_source
-from harken.data.plan import device_batches
-from harken.decoding.hypothesis import NBest
+from harken.decoding.bias import Bias
 from harken.decoding.search import Search
 from harken.errors import HarkenError
 from harken.inference.arrays import clip_from_array
+from harken.inference.batching import search_batched
+from harken.inference.long_audio import LongAudio
 from harken.inference.model_folder import SavedModel
-from harken.inference.transcription import Transcription
+from harken.inference.transcription import Piece, Transcription, assemble
 from harken.models import Model
-from harken.nn.weights import decoding_precision, store_frozen_in_bf16
-from harken.sequences import Padded
+from harken.nn.weights import store_frozen_in_bf16
 from harken.text.tokenizers import Tokenizer
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
-_Spoken = tuple[np.ndarray, str | None]
-"""A clip and its language."""
+Clip = np.ndarray | Iterable[np.ndarray]
+"""In a recognizer's `input_format`, whole or in blocks."""
 
 BATCH_SECONDS = 120.0
 _BATCHES_SORTED_TOGETHER = 8
@@ -38,6 +37,8 @@ class Recognizer:
         self.model = model
         self.tokenizer = tokenizer
         self.search = model.complete(search or Search())
+        if self.search.is_biased:
+            Bias(self.search, tokenizer.pieces)  # A bad file or hot word shows now, before any audio is read.
         self.input_format = InputFormat(model.encoder.sample_rate, model.encoder.feature_dim)
 
     @classmethod
@@ -47,6 +48,10 @@ class Recognizer:
         if chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
             store_frozen_in_bf16(saved.model)
         return cls(saved.model.to(chosen), saved.tokenizer, settings)
+
+    def add_timestamps_if_possible(self) -> None:
+        with suppress(HarkenError):
+            self.search = self.model.complete(self.search.model_copy(update={"timestamps": True}))
 
     def transcribe(
         self,
@@ -61,48 +66,52 @@ class Recognizer:
         return list(self.stream(clips, batch_seconds))
 
     def stream(
-        self, clips: Iterable[np.ndarray], batch_seconds: float, languages: Iterable[str | None] | None = None
+        self, clips: Iterable[Clip], batch_seconds: float, languages: Iterable[str | None] | None = None
     ) -> Iterator[Transcription]:
-        """Transcribe clips that are already in `input_format`, in order, holding a few batches at a time."""
+        """Transcribe clips in order, holding a few batches at a time."""
         if not 0 < batch_seconds < math.inf:
             raise HarkenError(f"The batch's seconds must be a positive number, not {batch_seconds}.")
-        waiting: list[_Spoken] = []
+        long_audio, rate = LongAudio(self.model, batch_seconds), self.input_format.sample_rate
+        waiting: list[tuple[np.ndarray, str | None]] = []
         seconds = 0.0
         for clip, language in zip(clips, languages or repeat(None), strict=False):
-            waiting.append((clip, language))
-            seconds += len(clip) / self.input_format.sample_rate
-            if seconds >= _BATCHES_SORTED_TOGETHER * batch_seconds:
-                yield from self._transcribe(waiting, batch_seconds)
+            blocks = iter([clip] if isinstance(clip, np.ndarray) else clip)
+            start = self._read_past(blocks, long_audio.whole_length)
+            if is_short := len(start) <= long_audio.whole_length:
+                waiting.append((start, language))
+            seconds += len(start) / rate
+            if not is_short or seconds >= _BATCHES_SORTED_TOGETHER * batch_seconds:
+                yield from self._transcribe_short(waiting, batch_seconds)
                 waiting, seconds = [], 0.0
-        yield from self._transcribe(waiting, batch_seconds)
+            if not is_short:
+                yield self._assemble(
+                    long_audio.search(chain([start], blocks), self.search, self.tokenizer, language)
+                )
+        yield from self._transcribe_short(waiting, batch_seconds)
 
-    def _transcribe(self, clips: list[_Spoken], batch_seconds: float) -> list[Transcription]:
-        limit, rate = self.model.max_samples, self.input_format.sample_rate
-        split = [split_at_pauses(clip, rate, limit) if limit else [clip] for clip, _ in clips]
-        pieces = [
-            (piece, language) for parts, (_, language) in zip(split, clips, strict=True) for piece in parts
-        ]
-        found = iter(self._search(pieces, batch_seconds))
-        return [
-            Transcription.of(list(islice(found, len(parts))), self.tokenizer, self.search.nbest)
-            for parts in split
-        ]
+    def _transcribe_short(
+        self, waiting: list[tuple[np.ndarray, str | None]], batch_seconds: float
+    ) -> Iterator[Transcription]:
+        clips, languages = [clip for clip, _ in waiting], [language for _, language in waiting]
+        lists = search_batched(self.model, clips, languages, self.search, batch_seconds)
+        for clip, hypotheses in zip(clips, lists, strict=True):
+            yield self._assemble([Piece(len(clip) / self.input_format.sample_rate, hypotheses)])
 
-    @torch.no_grad()
-    def _search(self, clips: list[_Spoken], batch_seconds: float) -> list[NBest]:
-        device, encoder = next(self.model.parameters()).device, self.model.encoder
-        seconds = np.array([len(clip) for clip, _ in clips]) / encoder.sample_rate
-        found: dict[int, NBest] = {}
-        for indices in device_batches(seconds.clip(min=encoder.min_cost_seconds), batch_seconds):
-            inputs = Padded.from_rows([torch.from_numpy(clips[index][0]) for index in indices]).to(device)
-            with decoding_precision(self.model):
-                lists = self.model.search(inputs, self.search, [clips[index][1] for index in indices])
-            found.update(zip(indices, lists, strict=True))
-        return [found[index] for index in range(len(clips))]
+    def _assemble(self, pieces: Iterable[Piece]) -> Transcription:
+        return assemble(pieces, self.tokenizer, self.model.encoder.frame_seconds, self.search.nbest)
 
-    def _read(self, item: Audio, index: int, sample_rate: int | None) -> np.ndarray:
+    def _read_past(self, blocks: Iterator[np.ndarray], length: int) -> np.ndarray:
+        """The whole clip, or enough of it to show that it is longer than `length`."""
+        taken = []
+        for block in blocks:
+            taken.append(block)
+            if (length := length - len(block)) < 0:
+                break
+        return taken[0] if len(taken) == 1 else np.concatenate([self.input_format.silence(0), *taken])
+
+    def _read(self, item: Audio, index: int, sample_rate: int | None) -> Clip:
         if isinstance(item, str | os.PathLike):
-            return self.input_format.convert(*read_clip(file_source(Path(item))), name=str(item))
+            return self.input_format.blocks(file_source(Path(item)))
         name = f"audio[{index}]"
         clip, rate = clip_from_array(item, sample_rate, self.input_format, name)
         return self.input_format.convert(clip, rate, name=name)

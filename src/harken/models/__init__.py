@@ -2,6 +2,6 @@
 
 from harken.models import ctc, ctc_attention, slam, whisper  # noqa: F401  They register their kinds.
 from harken.models.architecture import Architecture
-from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, TextFacts
+from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, SpeechFacts
 
-__all__ = ["MODELS", "Architecture", "Loss", "Model", "ModelSpec", "Rejection", "TextFacts"]
+__all__ = ["MODELS", "Architecture", "Loss", "Model", "ModelSpec", "Rejection", "SpeechFacts"]

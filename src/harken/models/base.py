@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from harken.batch import Batch, Languages
@@ -17,6 +18,9 @@ from harken.registry import Registry
 from harken.sequences import Padded
 from harken.spec import Spec
 from harken.text.tokenizers import Tokenizer, TokenizerSpec
+
+WINDOW_SECONDS = 30.0
+_LEAST_WINDOW_SECONDS = 6.0
 
 
 @dataclass(frozen=True)
@@ -40,24 +44,30 @@ class Rejection:
 
 
 @dataclass(frozen=True)
-class TextFacts:
-    """What the training text is like, in the model's tokens."""
+class SpeechFacts:
+    """What the training speech is like, in the model's tokens."""
 
     token_ids: Sequence[int]
     """Those that occur, in order."""
     top_token_rate: float
     """Tokens a second in the fastest speech."""
+    longest_seconds: float = WINDOW_SECONDS
 
 
 class Model(nn.Module, ABC):
+    window_seconds: Tensor
+    """The pieces in which long audio is heard. Models do badly on clips far longer than they know."""
     token_seconds = 0.0
     """The audio that costs as much as one token of text, for grouping utterances of like cost."""
+    ctc_alone = False
+    """Whether `search` needs nothing but `ctc_log_probs`, which can be joined across windows."""
     in_first_stage = False
     """Set by the trainer, for a model whose spec `has_first_stage`."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
+        self.register_buffer("window_seconds", torch.tensor(WINDOW_SECONDS))
         self.frame_cache: FrameCache | None = None
         """Set by the trainer when the encoder is frozen."""
 
@@ -90,8 +100,13 @@ class Model(nn.Module, ABC):
         """The layers whose parameters have a row for each token of a tokenizer that Harken trained."""
         return []
 
-    def observe_text(self, facts: TextFacts) -> None:
+    def observe(self, facts: SpeechFacts) -> None:
         """Called before training."""
+        self.window_seconds.fill_(min(max(facts.longest_seconds, _LEAST_WINDOW_SECONDS), WINDOW_SECONDS))
+
+    def ctc_log_probs(self, inputs: Padded) -> Padded:
+        """(rows, frames, classes), with the blank last."""
+        raise HarkenError("This model has no CTC head, so it cannot place words in time. Use one that has.")
 
     def require_languages(self, languages: Iterable[str | None], search: Search | None = None) -> None:
         """Raise `HarkenError` unless these languages can be trained on or, given a search, decoded."""
@@ -137,6 +152,8 @@ class ModelSpec(Spec, ABC):
     kind: str
     has_first_stage: ClassVar[bool] = False
     """Whether the model has a cheaper or safer way to train at the start of a run."""
+    skips_weights: ClassVar[bool] = False
+    """Whether a step of the main stage may leave some trainable weight without a gradient."""
 
     @abstractmethod
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> Model: ...

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from harken.batch import Batch, Languages
-from harken.decoding.ctc_beam import ctc_search
+from harken.decoding.ctc_beam import decode_ctc
 from harken.decoding.hypothesis import NBest
-from harken.decoding.search import Search
+from harken.decoding.search import CTC_SETTINGS, Search
 from harken.encoders import Encoder, EncoderSpec
 from harken.errors import HarkenError
 from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection
@@ -42,7 +42,7 @@ class CtcSpec(ModelSpec):
         return trained
 
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "CtcModel":
-        model = CtcModel(encoder, tokenizer.vocab_size)
+        model = CtcModel(encoder, tokenizer.pieces)
         if old := encoder.head:
             copy_rows(model.head.weight, tokenizer.pieces, old.weight, old.pieces)
             copy_rows(model.head.bias, tokenizer.pieces, old.bias, old.pieces)
@@ -52,11 +52,13 @@ class CtcSpec(ModelSpec):
 class CtcModel(Model):
     """In the first stage only the head learns, so that its noise does not wear down a pretrained encoder."""
 
-    def __init__(self, encoder: Encoder, vocab_size: int) -> None:
-        super().__init__(encoder)
-        self.head = CtcHead(encoder.output_dim, vocab_size)
+    ctc_alone = True
 
-    def log_probs(self, inputs: Padded) -> Padded:
+    def __init__(self, encoder: Encoder, pieces: Sequence[str]) -> None:
+        super().__init__(encoder)
+        self.head = CtcHead(encoder.output_dim, pieces)
+
+    def ctc_log_probs(self, inputs: Padded) -> Padded:
         return self.head.log_probs(self.encoder(inputs))
 
     def forward(self, batch: Batch) -> Loss:
@@ -66,11 +68,11 @@ class CtcModel(Model):
         return Loss(total, int(batch.targets.lengths.sum()), {"ctc": total.detach()})
 
     def complete(self, search: Search) -> Search:
-        search.require_only("a CTC model", ["ctc"])
+        search.require_only("a CTC model", ["ctc"], CTC_SETTINGS)
         return search.over(Search(method="ctc"))
 
     def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
-        return ctc_search(self.log_probs(inputs), search.beam or 1, search.nbest)
+        return decode_ctc(self.ctc_log_probs(inputs), search, self.head.pieces)
 
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
         num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))
@@ -84,8 +86,9 @@ class CtcModel(Model):
 class CtcHead(nn.Linear):
     """The blank is the last class, so that a token's id is also its class."""
 
-    def __init__(self, dim: int, vocab_size: int) -> None:
-        super().__init__(dim, vocab_size + 1)
+    def __init__(self, dim: int, pieces: Sequence[str]) -> None:
+        super().__init__(dim, len(pieces) + 1)
+        self.pieces = pieces
 
     def log_probs(self, frames: Padded) -> Padded:
         return frames.with_data(self(frames.grid()).float().log_softmax(-1))

@@ -1,6 +1,7 @@
 """An encoder with a CTC head and a Transformer decoder, trained and searched together."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from pydantic import Field
@@ -8,14 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from harken.batch import Batch, Languages
+from harken.decoding.alignment import with_spans
 from harken.decoding.attention import AttentionScorer, rescore
-from harken.decoding.beam import Mixture, Scorer, beam_search
+from harken.decoding.beam import Mixture, beam_search
 from harken.decoding.ctc_beam import ctc_search
 from harken.decoding.ctc_prefix import CtcPrefixScorer
 from harken.decoding.hypothesis import NBest
-from harken.decoding.search import Method, Search
+from harken.decoding.search import CTC_SETTINGS, Method, Search
 from harken.encoders import Encoder
-from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, TextFacts
+from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, SpeechFacts
 from harken.models.ctc import CtcHead
 from harken.models.output_cap import OutputCap
 from harken.nn.cross_entropy import cross_entropy, require_ids_below, with_end
@@ -35,20 +37,21 @@ class CtcAttentionSpec(ModelSpec):
     """How the model decodes unless it is told otherwise."""
 
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "CtcAttentionModel":
-        return CtcAttentionModel(encoder, tokenizer.vocab_size, self)
+        return CtcAttentionModel(encoder, tokenizer.pieces, self)
 
 
 class CtcAttentionModel(Model):
     """CTC's blank and the decoder's end are both the last class, so their scores line up."""
 
-    def __init__(self, encoder: Encoder, vocab_size: int, spec: CtcAttentionSpec) -> None:
+    def __init__(self, encoder: Encoder, pieces: Sequence[str], spec: CtcAttentionSpec) -> None:
         super().__init__(encoder)
-        self.spec, self._end = spec, vocab_size
-        self.head = CtcHead(encoder.output_dim, vocab_size) if spec.ctc_weight > 0 else None
-        self.decoder = Decoder(spec.decoder, encoder.output_dim, vocab_size) if spec.ctc_weight < 1 else None
+        self.spec, self._end = spec, len(pieces)
+        self.head = CtcHead(encoder.output_dim, pieces) if spec.ctc_weight > 0 else None
+        self.decoder = Decoder(spec.decoder, encoder.output_dim, len(pieces)) if spec.ctc_weight < 1 else None
         self.cap = OutputCap()
 
-    def observe_text(self, facts: TextFacts) -> None:
+    def observe(self, facts: SpeechFacts) -> None:
+        super().observe(facts)
         self.cap.fit(facts.top_token_rate)
 
     def forward(self, batch: Batch) -> Loss:
@@ -65,24 +68,42 @@ class CtcAttentionModel(Model):
         methods: list[Method] = ["joint", "rescore", "attention", "ctc"]
         if not (self.head and self.decoder):
             methods = ["ctc" if self.head else "attention"]
+        model, settings = f"a model with ctc_weight={self.spec.ctc_weight:g}", ["ctc_weight"]
+        if self.head:
+            settings += CTC_SETTINGS
+            if search.is_biased:  # The text's scores enter through CTC's own search.
+                model, methods = (
+                    "decoding with an LM or hot words",
+                    [m for m in methods if m in ("rescore", "ctc")],
+                )
         search = search.over(self.spec.search)
-        search.require_only(f"a model with ctc_weight={self.spec.ctc_weight:g}", methods, ["ctc_weight"])
+        search.require_only(model, methods, settings)
         return search.over(Search(method=methods[0], ctc_weight=self.spec.ctc_weight))
+
+    def ctc_log_probs(self, inputs: Padded) -> Padded:
+        return self.head.log_probs(self.encoder(inputs)) if self.head else super().ctc_log_probs(inputs)
 
     def search(self, inputs: Padded, search: Search, languages: Languages) -> list[NBest]:
         frames, beam, weight = self.encoder(inputs), search.beam or 1, search.ctc_weight or 0.0
-        if self.head and search.method == "ctc":
-            return ctc_search(self.head.log_probs(frames), beam, search.nbest)
-        if self.head and self.decoder and search.method == "rescore":
-            lists = rescore(self.decoder, frames, ctc_search(self.head.log_probs(frames), beam, beam), weight)
-            return [hypotheses[: search.nbest] for hypotheses in lists]
-        scorers: list[tuple[float, Scorer]] = []
-        if self.head and search.method == "joint":
-            scorers.append((weight, CtcPrefixScorer(self.head.log_probs(frames))))
-        if self.decoder:
-            scorers.append((1 - weight if scorers else 1.0, AttentionScorer(self.decoder, frames)))
-        caps = self.cap(inputs.lengths / self.encoder.sample_rate) * (frames.lengths > 0)
-        return beam_search(Mixture(*scorers), caps.tolist(), self._end, beam, search.nbest)
+        caps = (self.cap(inputs.lengths / self.encoder.sample_rate) * (frames.lengths > 0)).tolist()
+        if not self.head:
+            scorer = AttentionScorer(cast(Decoder, self.decoder), frames)
+            return beam_search(scorer, caps, self._end, beam, search.nbest)
+        log_probs = self.head.log_probs(frames)
+        if not self.decoder or search.method == "ctc":
+            lists = ctc_search(log_probs, search, self.head.pieces)
+        elif search.method == "rescore":
+            lists = ctc_search(log_probs, search.model_copy(update={"nbest": beam}), self.head.pieces)
+            lists = [
+                hypotheses[: search.nbest] for hypotheses in rescore(self.decoder, frames, lists, weight)
+            ]
+        else:
+            weight *= search.method == "joint"
+            both = Mixture(
+                (weight, CtcPrefixScorer(log_probs)), (1 - weight, AttentionScorer(self.decoder, frames))
+            )
+            lists = beam_search(both, caps, self._end, beam, search.nbest)
+        return with_spans(lists, log_probs) if search.timestamps else lists
 
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
         num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))

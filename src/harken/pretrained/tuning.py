@@ -61,6 +61,17 @@ Lora = Annotated[LoraSpec | None, BeforeValidator(_on_or_off)]
 """A setting that takes `true`, for the defaults, as well as LoRA's own settings."""
 
 
+def merge_adapters(module: nn.Module) -> None:
+    """Fold each adapter into its layer, leaving the plain model."""
+    for name, child in list(module.named_children()):
+        layer: Any = child
+        if hasattr(layer, "lora_A"):
+            layer.merge()
+            setattr(module, name, layer.get_base_layer())
+        else:
+            merge_adapters(child)
+
+
 def recompute_activations(module: nn.Module) -> None:
     """Make each transformer layer keep only its input for the backward pass.
 

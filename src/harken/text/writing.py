@@ -1,5 +1,7 @@
 """What Harken knows about writing systems: where words end."""
 
+from collections.abc import Iterable
+
 import regex
 
 # The body of a character class for scripts that put no space between words. The last two, the
@@ -23,6 +25,18 @@ def has_unspaced_script(text: str) -> bool:
 def separate_units(text: str) -> str:
     """`text` with each character of an unspaced script set apart as a word."""
     return " ".join(_UNIT.findall(text)) if has_unspaced_script(text) else text
+
+
+def is_unspaced(character: str) -> bool:
+    return _UNSPACED.match(character) is not None
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """With a space between neighbours, unless both are in an unspaced script."""
+    joined = ""
+    for text in filter(None, texts):
+        joined += text if not joined or (is_unspaced(joined[-1]) and is_unspaced(text[0])) else f" {text}"
+    return joined
 
 
 def drop_idle_spaces(text: str) -> str:

@@ -114,7 +114,7 @@ class Experiment(Spec):
 
     @property
     def skips_weights(self) -> bool:
-        return self.encoder.skips_weights or self.schedule.has_first_stage
+        return self.encoder.skips_weights or self.model.skips_weights or self.schedule.has_first_stage
 
     def pinned(self) -> Self:
         """With its pretrained parts downloaded, and fixed to the versions that they have now."""

@@ -20,7 +20,7 @@ from harken.encoders.cache import FrameCache
 from harken.errors import HarkenError
 from harken.files import replacing
 from harken.inference.model_folder import SavedModel
-from harken.models import TextFacts
+from harken.models import SpeechFacts
 from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import Tokenizer, load_tokenizer
 from harken.training.experiment import Experiment
@@ -87,9 +87,8 @@ def prepare(
 
     model, num_tokens = saved.model, screening.num_tokens[usable]
     inherit_weights(experiment, saved)
-    model.observe_text(
-        TextFacts(screening.token_ids, float(np.quantile(num_tokens / corpus.seconds[usable], 0.999)))
-    )
+    top_token_rate = float(np.quantile(num_tokens / corpus.seconds[usable], 0.999))
+    model.observe(SpeechFacts(screening.token_ids, top_token_rate, float(corpus.seconds[usable].max())))
     _require_languages(saved, experiment, corpus, join(sets.dev), *sets.test.values())
     if not any(weight.requires_grad for weight in model.encoder.parameters()):
         model.frame_cache = FrameCache(experiment.data.cache_mb * 2**20)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from harken.encoders.pretrained.base import PretrainedEncoder
 from harken.sequences import Padded
@@ -41,17 +42,21 @@ class _Family(PretrainedEncoder):
         return self.network.encoder.layers
 
     def encode(self, inputs: Padded, seeds: Sequence[int] | None) -> Padded:
-        features = Padded.from_rows([self.features(clip) for clip in inputs.rows()])
-        projected = self.network.feature_projection(features.data)
-        frames = features.with_data(projected[0] if isinstance(projected, tuple) else projected)
-        frames = self.augment(frames, seeds, 1 / self._feature_seconds)
-        hidden = self.network.encoder(frames.grid(), attention_mask=frames.mask)[0]
-        if feed_forward := getattr(self.network, "intermediate_ffn", None):
-            hidden = hidden + 0.5 * feed_forward(hidden)
-        frames = frames.with_data(hidden)
+        frames = self._project(Padded.from_rows([self.features(clip) for clip in inputs.rows()]))
+        frames = self._transform(self.augment(frames, seeds, 1 / self._feature_seconds))
         if adapter := getattr(self.network, "adapter", None):
             return Padded.from_rows([adapter(row[None])[0] for row in frames.rows()])
         return frames
+
+    def _project(self, features: Padded) -> Padded:
+        projected = self.network.feature_projection(features.data)
+        return features.with_data(projected[0] if isinstance(projected, tuple) else projected)
+
+    def _transform(self, frames: Padded) -> Padded:
+        hidden = self.network.encoder(frames.grid(), attention_mask=frames.mask)[0]
+        if feed_forward := getattr(self.network, "intermediate_ffn", None):
+            hidden = hidden + 0.5 * feed_forward(hidden)
+        return frames.with_data(hidden)
 
 
 class Wav2Vec2(_Family):
@@ -73,6 +78,34 @@ class Wav2Vec2(_Family):
         ) in self.network.feature_extractor.conv_layers:  # Its own forward asks for the audio's gradient.
             hidden = layer(hidden)
         return hidden[0].T
+
+    @property
+    def exports(self) -> bool:  # type: ignore[override]
+        return getattr(self.network, "adapter", None) is None
+
+    def forward_padded(self, inputs: Padded) -> Padded:
+        """The whole batch at once, with each statistic taken over a row's own steps."""
+        audio = inputs.with_data(inputs.grid()[..., None])
+        hidden = _standardize(audio, 1e-7) if self.extractor.do_normalize else audio.data
+        # The extra samples leave a frame to compute even when every clip is shorter than one.
+        hidden, lengths = functional.pad(hidden.mT, (0, 2 * self.hop_samples())), inputs.lengths
+        for layer in self.network.feature_extractor.conv_layers:
+            (size,), (stride,) = layer.conv.kernel_size, layer.conv.stride
+            lengths = (lengths - size + stride).clamp(min=0) // stride
+            if isinstance(
+                norm := getattr(layer, "layer_norm", None), nn.GroupNorm
+            ):  # A group for each channel.
+                normed = _standardize(Padded(layer.conv(hidden).mT, lengths), norm.eps)
+                hidden = layer.activation((normed * norm.weight + norm.bias).mT)
+            else:
+                hidden = layer(hidden)
+        return self._transform(self._project(Padded(hidden.mT, lengths)))
+
+
+def _standardize(steps: Padded, epsilon: float) -> Tensor:
+    counts = steps.mask.sum(1).clamp(min=1)[:, None, None]
+    centred = steps.with_data(steps.data - steps.grid().sum(1, keepdim=True) / counts).grid()
+    return centred * (centred.square().sum(1, keepdim=True) / counts + epsilon).rsqrt()
 
 
 class Wav2Vec2Bert(_Family):

@@ -1,10 +1,10 @@
 """The first stage: the projector learns by CTC to put each token's embedding where it is spoken."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from harken.batch import Batch
@@ -17,33 +17,26 @@ log = logging.getLogger(__name__)
 _SHARPNESS = 20.0  # Turns cosines into logits.
 
 
-class EmbeddingCtc:
-    """The classes are the tokens of the training text, and a line break for the blank.
+class EmbeddingCtc(nn.Module):
+    """The classes are the tokens of the training text, and a blank whose embedding is learned."""
 
-    CTC alone only needs a frame to be nearest to its class. A second term draws it onto the embedding itself,
-    so that the LLM starts from something that it can read: the text, spread over many lines.
-    """
-
-    def __init__(self, tokens: Sequence[int], blank: int) -> None:
-        """`tokens` are sorted."""
-        self._tokens = torch.tensor(tokens, dtype=torch.int64)
-        self._classes = functional.pad(self._tokens, (0, 1), value=blank)
+    def __init__(self, dim: int, num_tokens: int) -> None:
+        super().__init__()
+        self.blank = nn.Parameter(torch.randn(dim) * dim**-0.5)
+        self.tokens = torch.arange(num_tokens)
+        """Sorted, and on the host."""
         self._warned = False
 
-    def loss(self, frames: Padded, batch: Batch, embed: Callable[[Tensor], Tensor]) -> Loss:
+    def forward(self, frames: Padded, batch: Batch, embed: Callable[[Tensor], Tensor]) -> Loss:
         if not (rows := self._fitting_rows(frames, batch)):
-            return Loss(0 * frames.data.sum(), 0, {})
+            return Loss(0 * (frames.data.sum() + self.blank.sum()), 0, {})
         frames, targets = frames.select(rows), batch.targets.select(rows)
-        classes = functional.normalize(embed(self._classes), dim=-1)
+        classes = functional.normalize(torch.cat([embed(self.tokens), self.blank[None]]), dim=-1)
         cosines = (functional.normalize(frames.grid(), dim=-1) @ classes.T).float()
         log_probs = frames.with_data((_SHARPNESS * cosines).log_softmax(-1))
-        targets = targets.with_data(torch.searchsorted(self._tokens, targets.data))
-        ctc = ctc_loss(log_probs, targets, len(self._tokens), [batch.ids[row] for row in rows])
-        distances = 1 - (log_probs.data.detach().exp() * cosines).sum(-1)
-        distance = frames.with_data(distances).grid().sum()
-        return Loss(
-            ctc + distance, int(targets.lengths.sum()), {"ctc": ctc.detach(), "distance": distance.detach()}
-        )
+        targets = targets.with_data(torch.searchsorted(self.tokens, targets.data))
+        total = ctc_loss(log_probs, targets, len(self.tokens), [batch.ids[row] for row in rows])
+        return Loss(total, int(targets.lengths.sum()), {"ctc": total.detach()})
 
     def _fitting_rows(self, frames: Padded, batch: Batch) -> list[int]:
         """A row with more tokens than CTC can place in its frames waits for the main stage."""

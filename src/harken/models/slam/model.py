@@ -12,7 +12,7 @@ from harken.decoding.beam import beam_search
 from harken.decoding.hypothesis import NBest
 from harken.decoding.search import Search
 from harken.encoders import Encoder
-from harken.models.base import Loss, Model, Rejection, TextFacts
+from harken.models.base import Loss, Model, Rejection, SpeechFacts
 from harken.models.output_cap import OutputCap
 from harken.models.slam.alignment import EmbeddingCtc
 from harken.models.slam.language_model import LanguageModel
@@ -35,28 +35,27 @@ class SlamModel(Model):
         projector: Projector,
         llm: LanguageModel,
         prompt: PromptTokens,
-        line_break: int,
         match_scale: bool,
     ) -> None:
         super().__init__(encoder)
         self.projector, self.llm, self.prompt = projector, llm, prompt
-        self.cap, self._line_break = OutputCap(), line_break
-        self._alignment = EmbeddingCtc(range(llm.num_tokens), line_break)
+        self.alignment, self.cap = EmbeddingCtc(llm.dim, llm.num_tokens), OutputCap()
         self.token_seconds = _HOUR / max(1, self._num_frames(_HOUR * encoder.sample_rate))
         self._match_scale = match_scale
         self._room = llm.context - len(prompt.before) - len(prompt.after)
         sample = llm.embed(torch.arange(0, llm.num_tokens, max(1, llm.num_tokens // 4096)))
         self.register_buffer("frame_norm", sample.norm(dim=-1).median())
 
-    def observe_text(self, facts: TextFacts) -> None:
-        self._alignment = EmbeddingCtc(facts.token_ids, self._line_break)
+    def observe(self, facts: SpeechFacts) -> None:
+        super().observe(facts)
+        self.alignment.tokens = torch.tensor(facts.token_ids, dtype=torch.int64)
         self.cap.fit(facts.top_token_rate)
 
     def forward(self, batch: Batch) -> Loss:
         require_ids_below(self.llm.num_tokens, batch.targets, batch.ids)
         audio = self._project(self.encode(batch))
         if self.in_first_stage:
-            return self._alignment.loss(audio, batch, self.llm.embed)
+            return self.alignment(audio, batch, self.llm.embed)
         prompts, texts = self._prompts(audio), batch.targets.rows()
         rows = [
             torch.cat([prompt, self.llm.embed(text)]) for prompt, text in zip(prompts, texts, strict=True)

@@ -26,6 +26,7 @@ class SlamSpec(ModelSpec):
     prompt_tokens: PromptTokens | None = None
     """A run works these out from `prompt`."""
     has_first_stage: ClassVar[bool] = True
+    skips_weights: ClassVar[bool] = True
 
     def settled(self) -> Self:
         return self.model_copy(update={"prompt_tokens": self._tokenize_prompt()})
@@ -49,8 +50,7 @@ class SlamSpec(ModelSpec):
             raise HarkenError(
                 f"The prompt fills all {llm.context} positions of {self.llm.source}. Shorten it."
             )
-        line_break = self.llm.read("AutoTokenizer").encode("\n", add_special_tokens=False) or [prompt.end]
-        return SlamModel(encoder, projector, llm, prompt, line_break[-1], self.match_embedding_scale)
+        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale)
 
     def _tokenize_prompt(self) -> PromptTokens:
         return self.prompt.tokens(self.llm.read("AutoTokenizer"))

@@ -12,7 +12,7 @@ from harken.decoding.hypothesis import Hypothesis, NBest
 from harken.decoding.search import Search
 from harken.encoders.pretrained.whisper import Whisper
 from harken.errors import HarkenError
-from harken.models.base import Loss, Model, Rejection, TextFacts
+from harken.models.base import Loss, Model, Rejection, SpeechFacts
 from harken.models.output_cap import OutputCap
 from harken.models.whisper.prompt import StartTokens
 from harken.models.whisper.scorer import WhisperScorer, run_decoder
@@ -49,7 +49,9 @@ class WhisperModel(Model):
     def max_samples(self) -> int:
         return self._window_samples
 
-    def observe_text(self, facts: TextFacts) -> None:
+    def observe(self, facts: SpeechFacts) -> None:
+        if not self.encoder.min_cost_seconds:  # On full windows, it has not forgotten long ones.
+            super().observe(facts)
         self.cap.fit(facts.top_token_rate)
         # Whisper bans symbols such as quotation marks, and empty texts. The training text overrules that.
         self.banned[list(facts.token_ids)] = False
@@ -78,7 +80,7 @@ class WhisperModel(Model):
             torch.cat([row[len(self.starts) - 1 :] for row in states]),
             with_end(texts, self._end),
         )
-        total = cross_entropy(self._logits, len(self.banned), predictors, labels, self.spec.label_smoothing)
+        total = cross_entropy(self.logits, len(self.banned), predictors, labels, self.spec.label_smoothing)
         return Loss(total, len(labels), {"cross_entropy": total.detach()})
 
     def complete(self, search: Search) -> Search:
@@ -130,9 +132,9 @@ class WhisperModel(Model):
         if not len(frames):
             return []
         start = torch.full((len(frames), 1), self.starts.start, device=frames.data.device)
-        logits = self._logits(run_decoder(self.decoder, start, frames)[:, 0])
+        logits = self.logits(run_decoder(self.decoder, start, frames)[:, 0])
         codes = list(self.starts.languages)
         return [codes[index] for index in logits[:, list(self.starts.languages.values())].argmax(1).tolist()]
 
-    def _logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor) -> Tensor:
         return states @ self.decoder.embed_tokens.weight.T

@@ -1,0 +1,38 @@
+"""`harken tune`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from harken.cli.decoding import add_model_arguments, add_search_options, load_recognizer
+from harken.cli.options import add_read_options, read_options
+from harken.cli.score import add_normalizer_options, normalizer_from
+from harken.data.clips import Clips
+from harken.data.sets import read_test_set
+from harken.errors import HarkenError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "data", type=Path, metavar="DEV", help="a dev set whose text is not in the n-gram model"
+    )
+    parser.add_argument("--json", action="store_true", help="print lm_weight, word_bonus and a score object")
+    add_search_options(parser)
+    add_normalizer_options(parser)
+    add_read_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from harken.inference.tuning import tune_lm  # Loads torch, which `--help` does without.
+
+    if not arguments.lm:
+        raise HarkenError("Name the model to tune with --lm FILE.arpa. `harken lm` builds one.")
+    normalizer, recognizer = normalizer_from(arguments), load_recognizer(arguments)
+    clips = Clips(read_test_set(arguments.data, read_options(arguments)), recognizer.input_format)
+    (weight, bonus), result = tune_lm(recognizer, clips, normalizer, arguments.batch_seconds)
+    if arguments.json:
+        print(json.dumps({"lm_weight": weight, "word_bonus": bonus, "score": result.as_dict()}))
+    else:
+        print(f"{result}\nDecode with: --lm {arguments.lm} --lm-weight {weight:g} --word-bonus {bonus:g}")
+    return 0

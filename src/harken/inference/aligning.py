@@ -1,0 +1,88 @@
+"""Word times for known transcripts, and training segments cut from them."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from harken.data.utterance import Utterance
+from harken.decoding.alignment import align
+from harken.errors import HarkenError
+from harken.inference.captions import split_at_gaps
+from harken.inference.long_audio import LongAudio
+from harken.inference.recognizer import Recognizer
+from harken.inference.transcription import Word
+from harken.nn.ctc import frames_needed
+from harken.text.folding import fold_case_and_punctuation
+from harken.text.writing import join_texts, separate_units
+
+_PAUSE_SECONDS = 2.0
+_MARGIN_SECONDS = 0.4
+
+
+class Aligner:
+    """Words keep their spelling. One that the model cannot write gets the gap between its neighbours."""
+
+    def __init__(self, recognizer: Recognizer, batch_seconds: float) -> None:
+        self._tokenizer, self._audio = recognizer.tokenizer, LongAudio(recognizer.model, batch_seconds)
+        self._frame_seconds = recognizer.model.encoder.frame_seconds
+        self._alphabet = {piece for piece in self._tokenizer.pieces if len(piece) == 1}
+
+    def align(self, blocks: Iterable[np.ndarray], text: str) -> tuple[list[Word], float]:
+        """The words, and the seconds that the model heard."""
+        words = separate_units(text).split()
+        spellings = [self._spell(word) for word in words]
+        if words and not any(spellings):
+            raise HarkenError(
+                "The model can write none of this text. Use one that was trained on its script."
+            )
+        tokens = self._tokenizer.encode(join_texts(spellings))
+        log_probs = torch.cat(list(self._audio.log_probs(blocks))).numpy()
+        if frames_needed(tokens) > len(log_probs):
+            raise HarkenError(
+                f"The text needs {frames_needed(tokens)} frames, but the audio gives {len(log_probs)}. "
+                "Check that the two belong together."
+            )
+        by_token = zip(tokens, align(log_probs, tokens), strict=True)
+        by_character = (
+            span for token, span in by_token for _ in self._tokenizer.pieces[token].replace(" ", "")
+        )
+        timed: list[Word] = []
+        for word, spelling in zip(words, spellings, strict=True):
+            if spans := [next(by_character) for _ in spelling.replace(" ", "")]:
+                start, end = (
+                    round(self._frame_seconds * frame, 3) for frame in (spans[0].start, spans[-1].stop)
+                )
+                if timed and not timed[-1].confidence:
+                    timed[-1] = replace(timed[-1], end=max(start, timed[-1].end))
+                timed.append(Word(word, start, end, max(1e-4, round(min(s.probability for s in spans), 4))))
+            else:
+                timed.append(Word(word, *[timed[-1].end if timed else 0.0] * 2, confidence=0.0))
+        return timed, len(log_probs) * self._frame_seconds
+
+    def _spell(self, word: str) -> str:
+        """The nearest that the vocabulary comes, perhaps in another case and without punctuation."""
+        plain = fold_case_and_punctuation(word)
+        forms = word, word.lower(), word.upper(), plain, plain.upper()
+        whole = next((form for form in forms if self._alphabet.issuperset(form)), None)
+        parts = ("".join(character for character in form if character in self._alphabet) for form in forms)
+        return (max(parts, key=len) if whole is None else whole).strip()
+
+
+def cut(
+    recording: Utterance, words: Sequence[Word], seconds: float, max_seconds: float
+) -> Iterator[tuple[Utterance, float]]:
+    """Segments that hold every word once, each with its mean confidence."""
+    parts = split_at_gaps(words, max_seconds - 2 * _MARGIN_SECONDS, 10**9, _PAUSE_SECONDS)
+    for number, part in enumerate(parts, 1):
+        first, last = words[part.start], words[part.stop - 1]
+        before = (words[part.start - 1].end + first.start) / 2 if part.start else 0.0
+        after = (last.end + words[part.stop].start) / 2 if part.stop < len(words) else seconds
+        start, end = max(before, first.start - _MARGIN_SECONDS), min(after, last.end + _MARGIN_SECONDS)
+        offset = round((recording.source.offset or 0.0) + start, 3)
+        source = replace(recording.source, offset=offset, duration=round(end - start, 3))
+        text = join_texts(word.word for word in words[part])
+        segment = replace(recording, id=f"{recording.id}-{number:04d}", text=text, source=source)
+        yield segment, round(statistics.fmean(word.confidence for word in words[part]), 4)

@@ -1,0 +1,63 @@
+"""Timed text: groups words into phrases, and writes SRT, WebVTT and CTM."""
+
+import html
+from collections.abc import Iterator, Sequence
+
+from harken.inference.transcription import Segment, Transcription, Word
+from harken.text.writing import join_texts
+
+_CUE_SECONDS, _CUE_CHARACTERS, _CUE_PAUSE = 6.0, 84, 1.0
+_LINGER_SECONDS = 0.4  # CTC marks where a token is heard, and the word goes on a little.
+
+
+def split_at_gaps(
+    words: Sequence[Word], max_seconds: float, max_characters: int, pause: float
+) -> list[slice]:
+    """Cut at every `pause`, and cut whatever is still too long at its widest gap."""
+    parts, start = [], 0
+    while start < len(words):
+        stop, size = start + 1, len(words[start].word)
+        while stop < len(words) and words[stop].start - words[stop - 1].end < pause:
+            size += 1 + len(words[stop].word)
+            if words[stop].end - words[start].start > max_seconds or size > max_characters:
+                candidates = range(start + 1 + (stop - start) // 3, stop + 1)
+                stop = max(candidates, key=lambda index: (words[index].start - words[index - 1].end, index))
+                break
+            stop += 1
+        parts.append(slice(start, stop))
+        start = stop
+    return parts
+
+
+def cues(result: Transcription) -> list[Segment]:
+    """Without word times, they are the pieces in which the clip was searched."""
+    if not (words := result.words):
+        return [segment for segment in result.segments if segment.text]
+    found = []
+    for part in split_at_gaps(words, _CUE_SECONDS, _CUE_CHARACTERS, _CUE_PAUSE):
+        limit = words[part.stop].start if part.stop < len(words) else result.segments[-1].end
+        end = max(words[part][-1].end, min(words[part][-1].end + _LINGER_SECONDS, limit))
+        found.append(Segment(join_texts(word.word for word in words[part]), words[part][0].start, end))
+    return found
+
+
+def srt(result: Transcription, name: str) -> Iterator[str]:
+    for number, cue in enumerate(cues(result), 1):
+        yield f"{number}\n{_clock(cue.start, ',')} --> {_clock(cue.end, ',')}\n{cue.text}\n"
+
+
+def vtt(result: Transcription, name: str) -> Iterator[str]:
+    yield "WEBVTT\n"
+    for cue in cues(result):
+        yield f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')}\n{html.escape(cue.text, quote=False)}\n"
+
+
+def ctm(result: Transcription, name: str) -> Iterator[str]:
+    for word in result.words:
+        times = f"{word.start:.3f} {word.end - word.start:.3f}"
+        yield f"{'_'.join(name.split())} 1 {times} {word.word} {word.confidence:.3f}"
+
+
+def _clock(seconds: float, decimal: str) -> str:
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{decimal}{milliseconds % 1000:03}"

@@ -1,0 +1,1 @@
+"""Models for other runtimes. Each export checks itself against the original."""

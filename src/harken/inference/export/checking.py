@@ -1,0 +1,39 @@
+"""What an export is tried on, and how closely it must agree."""
+
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harken.data import formats
+from harken.data.clips import InputFormat
+from harken.data.corpora import locate
+from harken.data.utterance import Utterance
+from harken.encoders import Encoder
+from harken.errors import HarkenError
+
+_TOLERANCE = 1e-2
+
+
+def trial_clips(encoder: Encoder) -> list[Tensor]:
+    """Three of unlike length: the synthetic demo's speech, or noise for a model of precomputed features."""
+    if encoder.feature_dim:
+        random = torch.Generator().manual_seed(0)
+        return [torch.randn(length, encoder.feature_dim, generator=random) for length in (90, 411, 57)]
+    rows = [row for row in islice(formats.read(locate("demo")["test"]).rows, 5) if isinstance(row, Utterance)]
+    clips = [np.concatenate(list(InputFormat(encoder.sample_rate).blocks(row.source))) for row in rows]
+    return [torch.from_numpy(clip) for clip in (clips[0], np.concatenate(clips[1:4]), clips[4])]
+
+
+def require_agreement(exported: list[Tensor], original: list[Tensor]) -> str:
+    """Both hold each clip's log-probabilities."""
+    if [row.shape for row in exported] != [row.shape for row in original]:
+        raise HarkenError("The export gives other lengths than the original, so nothing was written.")
+    difference = float((torch.cat(exported).exp() - torch.cat(original).exp()).abs().max())
+    if not difference <= _TOLERANCE:
+        raise HarkenError(
+            f"The export's probabilities differ from the original's by {difference:.2g}, so nothing was "
+            "written. Try the library versions in constraints.txt."
+        )
+    return f"Its probabilities are within {difference:.1g} of the original's on {len(original)} clips."

@@ -1,0 +1,102 @@
+"""Scores words with KenLM, as flashlight-text ships it."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harken.data.formats.lines import read_lines
+from harken.errors import HarkenError
+from harken.extras import require
+from harken.text.folding import fold_case_and_punctuation
+from harken.text.ngrams.estimation import END, START, UNKNOWN
+
+_LN_10 = math.log(10)
+
+
+class NgramModel:
+    """Log-probabilities are natural. A word that the model lacks is tried without case and punctuation."""
+
+    def __init__(self, path: Path) -> None:
+        kenlm = require("flashlight.lib.text.decoder.kenlm", "lm")
+        dictionary = require("flashlight.lib.text.dictionary", "lm").Dictionary()
+        with tempfile.TemporaryDirectory() as scratch:
+            tidy = Path(scratch, "model.arpa")
+            self.unigrams = _tidy_copy(path, tidy)
+            """Each word's own log-probability."""
+            words = [UNKNOWN, *self.unigrams]
+            for word in words:
+                dictionary.add_entry(word)
+            try:
+                with _quietly():
+                    self._model = kenlm.KenLM(str(tidy), dictionary)
+            except RuntimeError as error:
+                cause = " ".join(str(error).splitlines()[1:]) or error
+                raise HarkenError(f"{path} is not a valid ARPA model: {cause}. Build it again.") from None
+        likeliest_last = sorted(range(1, len(words)), key=lambda index: self.unigrams[words[index]])
+        self._ids = {fold_case_and_punctuation(words[index]): index for index in likeliest_last}
+        self._ids |= {words[index]: index for index in likeliest_last}
+
+    def start(self) -> Any:
+        """The state before a sentence. It holds on to every state that is reached from it."""
+        return self._model.start(False)
+
+    def score(self, state: Any, word: str) -> tuple[Any, float, bool]:
+        """The next state, the word's log-probability, and whether the model knows the word."""
+        index = self._ids.get(word) or self._ids.get(fold_case_and_punctuation(word), 0)
+        state, log10 = self._model.score(state, index)
+        return state, _LN_10 * log10, index > 0
+
+    def finish(self, state: Any) -> float:
+        return _LN_10 * self._model.finish(state)[1]
+
+
+def _tidy_copy(path: Path, copy: Path) -> dict[str, float]:
+    """Returns the words. KenLM wants no preamble, tabs between fields, and a section of bigrams."""
+    unigrams, length, started, has_bigrams = {}, 0, False, False
+    with copy.open("w", encoding="utf-8", newline="\n") as stream:
+        for number, line in read_lines(path):
+            line = line.strip(" \t")
+            if not (started := started or line == "\\data\\"):
+                continue
+            has_bigrams |= line.replace(" ", "").startswith("ngram2=")
+            if line.startswith("\\"):
+                if not has_bigrams and line != "\\data\\":
+                    stream.write("\n\\2-grams:\n" if line == "\\end\\" else "ngram 2=0\n")
+                length = int(line[1]) if line[1:2].isdigit() else 0
+                line = f"\n{line}"
+            elif length:
+                score, *fields = filter(None, line.replace("\t", " ").split(" "))
+                try:
+                    log_probability, word = _LN_10 * float(score), fields[length - 1]
+                except (ValueError, IndexError):
+                    raise HarkenError(
+                        f"{path}:{number}: expected a log-probability and {length} words. Mend the line."
+                    ) from None
+                if length == 1 and word not in (START, END, UNKNOWN, UNKNOWN.upper()):
+                    unigrams[word] = log_probability
+                line = "\t".join([score, " ".join(fields[:length]), *fields[length:]])
+            stream.write(line + "\n")
+    if not unigrams:
+        raise HarkenError(
+            f"{path} has no \\data\\ section with words. Give an ARPA file, as `harken lm` writes."
+        )
+    return unigrams
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """KenLM prints advice and a progress bar straight to standard error."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

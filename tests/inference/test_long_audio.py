@@ -1,0 +1,178 @@
+"""A model that reads tones stands in for one that hears, so that the right text and times are known."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from small import read_jsonl, write_jsonl
+
+import harken
+from harken.audio.resampling import resample, resample_blocks
+from harken.decoding.search import Search
+from harken.encoders import Encoder
+from harken.inference.recognizer import Recognizer
+from harken.inference.stitching import stitch
+from harken.models.ctc import CtcModel
+from harken.sequences import Padded
+from harken.text.tokenizers.character import CharacterTokenizer
+
+PIECES, FRAME = "ABC ", 320
+
+
+class Levels(Encoder):
+    """The level (n + 1) / 10 is class n, and silence is the blank. It is deaf near a clip's edges."""
+
+    output_dim, sample_rate, frame_seconds = 5, 16000, 0.02
+
+    def output_lengths(self, num_samples):
+        return num_samples // FRAME
+
+    def forward(self, inputs, seeds=None):
+        rows = []
+        for clip in inputs.rows():
+            levels = (10 * clip[FRAME // 2 :: FRAME][: len(clip) // FRAME]).round().long()
+            levels[:3] = levels[-3:] = 0
+            rows.append(torch.nn.functional.one_hot((levels - 1) % 5, 5).float())
+        return Padded.from_rows(rows)
+
+
+def reader(ctc_alone=True, **search):
+    model = CtcModel(Levels(), PIECES).eval()
+    model.head.weight.data, model.head.bias.data = 12 * torch.eye(5), torch.zeros(5)
+    model.window_seconds.fill_(6)
+    model.ctc_alone = ctc_alone
+    return Recognizer(model, CharacterTokenizer(PIECES), Search(**search))
+
+
+def speech(num_words, pauses=True):
+    """Samples, and each word with its start and end."""
+    random, levels, words = np.random.default_rng(num_words), [0] * 10, []
+    for _ in range(num_words):
+        word, start = "".join(random.choice(list("ABC"), random.integers(1, 7))), len(levels)
+        for letter in word:
+            levels += [PIECES.index(letter) + 1] * 2 + [0]
+        words.append((word, start / 50, (len(levels) - 1) / 50))
+        levels += [4] + [0] * (20 if pauses and random.random() < 0.3 else 0)
+    return np.repeat(np.float32(levels + [0] * 10) / 10, FRAME), words
+
+
+@pytest.fixture
+def tones(harken_cli, monkeypatch):
+    monkeypatch.setattr(harken, "load", lambda model, device, **search: reader(**search))
+    return lambda command, *arguments: harken_cli(command, "tones", *arguments)
+
+
+@pytest.mark.parametrize(("ctc_alone", "pauses"), [(True, False), (True, True), (False, True)])
+@pytest.mark.parametrize("beam", [1, 3])
+def test_no_word_is_lost_doubled_or_moved_at_a_join(ctc_alone, pauses, beam):
+    samples, words = speech(300, pauses)
+    (result,) = reader(ctc_alone, timestamps=True, beam=beam).transcribe(samples, sample_rate=16000)
+    assert len(result.segments) > 8
+    assert result.text.split() == [word for word, *_ in words] == [word.word for word in result.words]
+    np.testing.assert_allclose([(w.start, w.end) for w in result.words], [w[1:] for w in words], atol=0.021)
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_windows_that_place_each_token_a_frame_apart_still_give_it_once(shift):
+    def window(start, offset):
+        classes = torch.where((torch.arange(start, start + 100) + offset) % 8 == 4, 0, 1)
+        return (9.0 * torch.nn.functional.one_hot(classes)).log_softmax(-1)
+
+    frames = torch.cat(list(stitch([window(72 * n, shift * (n % 2)) for n in range(6)], 72)))
+    assert (len(frames), int((frames.argmax(-1) == 0).sum())) == (460, 58 if shift > 0 else 57)
+
+
+def test_a_long_file_is_never_held_whole(tmp_path):
+    samples = speech(3000)[0]
+    soundfile.write(tmp_path / "long.wav", samples, 16000)
+    tracemalloc.start()
+    reader().transcribe(tmp_path / "long.wav", batch_seconds=12)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < samples.nbytes / 3
+
+
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_resampling_in_blocks_equals_resampling_whole(rate):
+    samples = np.random.default_rng(0).normal(0, 0.1, 50_001).astype(np.float32)
+    joined = np.concatenate(list(resample_blocks(np.array_split(samples, 9), rate, 16000)))
+    np.testing.assert_allclose(joined, resample(samples, rate, 16000), atol=1e-5)
+
+
+def test_every_format_holds_every_word_and_a_bad_file_stops_nothing(tones, tmp_path):
+    samples, words = speech(60)
+    text, calls = " ".join(word for word, *_ in words), tmp_path / "calls"
+    for name in ("a/call.wav", "b/call.wav"):
+        (calls / name).parent.mkdir(parents=True)
+        soundfile.write(calls / name, samples, 16000)
+    (calls / "a/bad.wav").write_bytes(b"RIFF")
+    outcome = tones("transcribe", calls, "--format", "srt", "--out", tmp_path / "subtitles")
+    assert (outcome.status, "bad.wav" in outcome.err) == (2, True)
+    assert sorted(path.name for path in (tmp_path / "subtitles").iterdir()) == ["call-2.srt", "call.srt"]
+    blocks = [
+        block.splitlines() for block in (tmp_path / "subtitles/call.srt").read_text().strip().split("\n\n")
+    ]
+    assert " ".join(block[2] for block in blocks) == text
+    assert (blocks[0][1][:17], blocks[1][0]) == ("00:00:00,200 --> ", "2")
+
+    one = calls / "a/call.wav"
+    assert tones("transcribe", one, "--format", "vtt").out.startswith("WEBVTT\n\n00:00:00.200 --> ")
+    rows = [line.split() for line in tones("transcribe", one, "--format", "ctm").out.splitlines()]
+    assert (rows[0][:3], " ".join(row[4] for row in rows)) == (["call", "1", "0.200"], text)
+    first = json.loads(tones("transcribe", one, "--json", "--timestamps").out)["words"][0]
+    assert first == dict(zip(("word", "start", "end"), words[0], strict=True), confidence=1.0)
+
+    tones("transcribe", calls, "--out", tmp_path / "labels.jsonl")
+    assert [(row["text"], row["confidence"]) for row in read_jsonl(tmp_path / "labels.jsonl")] == [
+        (text, 1.0)
+    ] * 2
+    refused = tones("transcribe", tmp_path / "labels.jsonl", "--out", tmp_path / "labels.jsonl")
+    assert (refused.status, "one of the inputs" in refused.err) == (2, True)
+
+
+def test_a_recording_is_cut_into_segments_that_say_their_own_text(tones, tmp_path):
+    samples, words = speech(200)
+    soundfile.write(tmp_path / "long.wav", samples, 16000)
+    written = [word.capitalize() + "," * (index % 5 == 0) for index, (word, *_) in enumerate(words)]
+    rows = [{"text": " ".join([*written[:9], "42", *written[9:]])}, {"text": "ab " * 9000}]
+    corpus = write_jsonl(
+        tmp_path / "in.jsonl",
+        [row | {"audio_filepath": "long.wav", "id": str(n)} for n, row in enumerate(rows)],
+    )
+    outcome = tones("align", corpus, "--json", "--segments", tmp_path / "out.jsonl", "--max-seconds", 8)
+    assert (outcome.status, "in.jsonl:2: The text needs" in outcome.err) == (2, True)
+    aligned = json.loads(outcome.out.splitlines()[0])["words"]
+    assert aligned.pop(9)["confidence"] == 0
+    assert [word["word"] for word in aligned] == written
+    np.testing.assert_allclose([(w["start"], w["end"]) for w in aligned], [w[1:] for w in words], atol=1e-3)
+    segments = read_jsonl(tmp_path / "out.jsonl")
+    assert " ".join(row["text"] for row in segments) == rows[0]["text"]
+    assert max(row["duration"] for row in segments) <= 8
+    heard = [
+        json.loads(line)["text"]
+        for line in tones("transcribe", tmp_path / "out.jsonl", "--json").out.splitlines()
+    ]
+    assert heard == [row["text"].upper().replace(",", "").replace("42 ", "") for row in segments]
+
+
+def test_an_lm_is_built_from_a_corpus_and_tuned(harken_cli, trained, tmp_path):
+    pytest.importorskip("flashlight.lib.text.decoder.kenlm", reason="The lm extra is not installed")
+    lm, dev = tmp_path / "text.arpa", trained.parent / "dev.jsonl"
+    assert harken_cli("lm", trained.parent / "train.jsonl", lm).status == 0
+    tuned = json.loads(harken_cli("tune", trained, dev, "--lm", lm, "--beam", 2, "--json").out)
+    flags = "--lm", lm, "--beam", 2, "--lm-weight", tuned["lm_weight"], "--word-bonus", tuned["word_bonus"]
+    assert json.loads(harken_cli("evaluate", trained, dev, "--json", *flags).out) == tuned["score"]
+    assert (
+        tuned["score"]["wer"]
+        <= json.loads(harken_cli("evaluate", trained, dev, "--json", *flags[:4]).out)["wer"]
+    )
+
+
+def test_a_model_without_ctc_gives_subtitles_but_no_word_times(harken_cli, hub, tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 32 * 8000), 8000)
+    arguments = "transcribe", hub("whisper"), tmp_path / "long.wav"
+    assert "which has no CTC head" in harken_cli(*arguments, "--timestamps").err
+    assert "--> 00:00:32,000" in harken_cli(*arguments, "--format", "srt").out
