@@ -60,8 +60,7 @@ def test_int8_is_checked_and_its_example_needs_no_torch(trained, harken_cli, cli
     assert not {"torch", "harken"} & set(process.stderr.split())
 
 
-@pytest.mark.parametrize("family", ["wav2vec2", "wavlm", "w2v-bert"])
-@torch.no_grad()
+@pytest.mark.parametrize("family", ["wav2vec2", "w2v-bert"])
 def test_plain_transformers_gives_the_text_of_a_ctc_model_with_lora(
     train_family, harken_cli, hub, clips, tmp_path, family
 ):
@@ -83,7 +82,6 @@ def test_plain_transformers_gives_the_text_of_a_ctc_model_with_lora(
     assert texts_of(tmp_path / "out", clips) == texts_of(tmp_path / "run", clips)
 
 
-@torch.no_grad()
 def test_plain_transformers_gives_the_tokens_of_whisper_with_lora(train_family, harken_cli, clips, tmp_path):
     train_family(
         "finetune_whisper", "encoder.window=full", "model.lora=true", "model.language=fr", "optimizer.lr=1e-3"

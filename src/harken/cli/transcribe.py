@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     recognizer = load_recognizer(arguments, timestamps=arguments.timestamps or form == "ctm")
     if form in ("srt", "vtt", "manifest"):
         recognizer.add_timestamps_if_possible()
-    languages = [item.row and item.row.language for item in inputs]
+    languages = [item.row.language if item.row else None for item in inputs]
     recognizer.model.require_languages(set(languages), recognizer.search)
     # Lines on the same terminal would tear the bar, and show the progress themselves.
     show_bar = len(inputs) == 1 or bool(arguments.out) or not sys.stdout.isatty()

@@ -59,7 +59,8 @@ class Aligner:
                     timed[-1] = replace(timed[-1], end=max(start, timed[-1].end))
                 timed.append(Word(word, start, end, max(1e-4, round(min(s.probability for s in spans), 4))))
             else:
-                timed.append(Word(word, *[timed[-1].end if timed else 0.0] * 2, confidence=0.0))
+                start = timed[-1].end if timed else 0.0
+                timed.append(Word(word, start, start, confidence=0.0))
         return timed, len(log_probs) * self._frame_seconds
 
     def _spell(self, word: str) -> str:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,7 +14,7 @@ from harken.spec import Spec
 
 class LoraSpec(Spec):
     rank: PositiveInt = 16
-    alpha: PositiveFloat = 32
+    alpha: PositiveInt = 32
     dropout: float = Field(0.0, ge=0, lt=1)
     targets: tuple[str, ...] | Literal["all"] = "all"
     """The last parts of the names of linear layers, such as `q_proj`."""

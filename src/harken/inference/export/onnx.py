@@ -17,6 +17,7 @@ from harken.extras import require
 from harken.inference.export.checking import require_agreement, trial_clips
 from harken.inference.model_folder import SavedModel
 from harken.models.ctc import CtcHead
+from harken.nn.blocks import BidirectionalLstm, Residual
 from harken.pretrained.tuning import merge_adapters
 from harken.sequences import Padded
 
@@ -31,6 +32,31 @@ class _Graph(nn.Module):
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         frames = self.encoder.forward_padded(Padded(audio, lengths))
         return self.head(frames.data).log_softmax(-1), frames.lengths
+
+
+class _Lstm(nn.Module):
+    """ONNX's own operator, which takes lengths. torch would trace the layer for one batch size."""
+
+    def __init__(self, layer: BidirectionalLstm) -> None:
+        super().__init__()
+        self.size = layer.lstm.hidden_size
+        # torch orders the gates input, forget, cell, output; ONNX input, output, forget, cell.
+        inputs, hiddens, *biases = (
+            torch.stack(pair).unflatten(1, (4, -1))[:, [0, 3, 1, 2]].flatten(1, 2)
+            for pair in zip(*layer.lstm.all_weights, strict=True)
+        )
+        self.weights = nn.ParameterList([inputs, hiddens, torch.cat(biases, 1)])
+
+    def forward(self, frames: Padded) -> Tensor:
+        rows, width = frames.data.shape[:2]
+        states = torch.onnx.ops.symbolic(
+            "LSTM",
+            [frames.data.transpose(0, 1), *self.weights, frames.lengths.clamp(min=1).int()],
+            {"direction": "bidirectional", "hidden_size": self.size},
+            dtype=frames.data.dtype,
+            shape=(width, 2, rows, self.size),
+        )
+        return states.permute(2, 0, 1, 3).flatten(2)
 
 
 @torch.no_grad()
@@ -50,6 +76,9 @@ def to_onnx(saved: SavedModel, folder: Path, int8: bool) -> str:
     runtime, clips = require("onnxruntime", "onnx"), trial_clips(encoder)
     expected = model.ctc_log_probs(Padded.from_rows(clips)).rows()
     merge_adapters(model)
+    for block in list(model.modules()):
+        if isinstance(block, Residual) and isinstance(block.layer, BidirectionalLstm):
+            block.layer = _Lstm(block.layer)
     with _quietly():
         _write_graph(_Graph(encoder, head).eval(), Padded.from_rows(clips[::2]), file)
         finding = require_agreement(

@@ -87,7 +87,7 @@ class SlamModel(Model):
         tokens_per_sample = float(self.cap.tokens_per_second) / rate
         fitting = bisect.bisect(
             range(_HOUR * rate),
-            self._room,
+            float(self._room),
             key=lambda count: self._num_frames(count) + tokens_per_sample * count,
         )
         return min(fitting - 1, self.encoder.max_samples or fitting)

@@ -35,7 +35,7 @@ class WhisperScorer:
 
         self._decoder, self._frames, self._tokens = decoder, frames, starts
         self._banned, self._banned_next = banned, banned | banned_first
-        self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        self._cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._width = 1
 
     def log_probs(self) -> Tensor:
