@@ -68,8 +68,8 @@ def report(words: list[dict], texts: list[str], spans: np.ndarray) -> None:
         for at, word in enumerate(words[chunk.hyp_start_idx : chunk.hyp_end_idx], chunk.ref_start_idx)
     ]
     print(
-        f"{spans[-1, 1] / 60:.1f} min: WER {100 * result.wer:.2f}; {np.mean(inside):.1%} of {len(inside):,} matched "
-        f"words lie in their own clip, give or take {TOLERANCE_SECONDS} s"
+        f"{spans[-1, 1] / 60:.1f} min: WER {100 * result.wer:.2f}; {np.mean(inside):.1%} of {len(inside):,} "
+        f"matched words lie in their own clip, give or take {TOLERANCE_SECONDS} s"
     )
 
 
