@@ -6,7 +6,9 @@ defaults:
   - model: ctc
   - tokenizer: auto
   - optimizer: muon
+  - logger: tensorboard
   - recipe: ???
+  - debug: null
 
 size: auto
 batch:

@@ -28,6 +28,8 @@ common overrides:
   trainer.max_steps=       the run's length; or trainer.max_epochs=
   trainer.devices=N        also trainer.accelerator=, .num_nodes=, .strategy=, .precision=
   run_dir=DIR              default runs/<recipe>/<data name>; the same command again resumes
+  debug=overfit            fit ten clips, as a sanity check
+  logger=NAME              {logger}
   seed=N                   fixes data order, augmentation, dropout and initial weights
 
 example:
@@ -43,12 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="recipe=NAME, and settings to change"
     )
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with recipes of your own")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a run for each of KEY=A,B or KEY=range(1,4)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()  # Before the slow imports, which `--help` does without.
     from harken.cli.composition import compose_recipe
 
+    if arguments.multirun:
+        from harken.cli.sweep import sweep
+
+        return sweep(arguments.overrides, arguments.config_dir)
     recipe = compose_recipe(arguments.overrides, arguments.config_dir)
 
     from harken.training.run import train
@@ -67,7 +76,8 @@ def _print_result(outcome: "Outcome", results: dict[str, Any]) -> None:
     print(
         f"\n{split.capitalize()} {'WER' if key == 'wer' else 'mixed error rate'} {scores[key]:.2f}% "
         f"(95% interval {low:.1f} to {high:.1f}) after {results['steps']:,} steps and "
-        f"{results['train_seconds'] / 60:.1f} min. The model is in {outcome.folder / 'model'}."
+        f"{results['train_seconds'] / 60:.1f} min. The model is in {outcome.folder / 'model'}, "
+        f"and {outcome.folder / 'report.html'} explains the run."
     )
     source = outcome.example.source
     whole_file = source.storage in ("file", "features") and source.offset is None

@@ -30,6 +30,14 @@ class Sets:
     def splits(self) -> dict[str, dict[str, Corpus]]:
         return {"train": self.train, "dev": self.dev, "test": self.test}
 
+    def ten_clips(self) -> "Sets":
+        """Ten short ones, to train on and to score."""
+        corpus = join(self.train)
+        shorter = np.argsort(corpus.seconds, kind="stable")[: max(10, len(corpus) // 2)]
+        clips = {"overfit": corpus.select(shorter[:: max(1, len(shorter) // 10)][:10])}
+        log.info("debug=overfit trains on ten of those clips, and scores the same ten. Expect a WER near 0.")
+        return Sets(clips, clips, {}, {"train": [], "dev": []})
+
     @property
     def fingerprints(self) -> dict[str, list[str]]:
         return {split: [part.fingerprint for part in parts.values()] for split, parts in self.splits.items()}

@@ -80,7 +80,7 @@ class DataSpec(formats.ReadOptions):
                     raise HarkenError(
                         f"{path} is named for no split. Set data.train, data.dev and data.test."
                     )
-                paths[split][name if part == split else f"{name}-{part}"] = path
+                paths[split][name if part == split else f"{name}-{part}" if sources else part] = path
         if self.weights and len(self.weights) != len(paths["train"]):
             listed = ", ".join(map(str, paths["train"].values()))
             raise HarkenError(f"data.weights must have one entry for each of: {listed}.")

@@ -31,6 +31,8 @@ class Loss:
     count: int
     parts: Mapping[str, Tensor]
     """The detached sums that make up the loss, by name."""
+    blanks: Tensor | None = None
+    """From a CTC head: the number of frames whose best class is the blank, and the number of all frames."""
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,7 @@ class CtcModel(Model):
     def forward(self, batch: Batch) -> Loss:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.in_first_stage):
             frames = self.encode(batch)
-        total = self.head.loss(frames, batch)
-        return Loss(total, int(batch.targets.lengths.sum()), {"ctc": total.detach()})
+        return self.head.loss(frames, batch)
 
     def complete(self, search: Search) -> Search:
         search.require_only("a CTC model", ["ctc"], CTC_SETTINGS)
@@ -93,8 +92,11 @@ class CtcHead(nn.Linear):
     def log_probs(self, frames: Padded) -> Padded:
         return frames.with_data(self(frames.grid()).float().log_softmax(-1))
 
-    def loss(self, frames: Padded, batch: Batch) -> torch.Tensor:
-        return ctc_loss(self.log_probs(frames), batch.targets, self.out_features - 1, batch.ids)
+    def loss(self, frames: Padded, batch: Batch) -> Loss:
+        log_probs, blank = self.log_probs(frames), len(self.pieces)
+        total = ctc_loss(log_probs, batch.targets, blank, batch.ids)
+        blanks = torch.stack([(log_probs.data.argmax(-1) == blank) & frames.mask, frames.mask]).sum((1, 2))
+        return Loss(total, int(batch.targets.lengths.sum()), {"ctc": total.detach()}, blanks)
 
     @staticmethod
     def reject_text(tokens: Sequence[int], num_frames: int) -> Rejection | None:

@@ -56,13 +56,14 @@ class CtcAttentionModel(Model):
 
     def forward(self, batch: Batch) -> Loss:
         require_ids_below(self._end, batch.targets, batch.ids)
-        frames, parts = self.encode(batch), {}
-        if self.head:
-            parts["ctc"] = self.spec.ctc_weight * self.head.loss(frames, batch)
+        frames = self.encode(batch)
+        ctc = self.head.loss(frames, batch) if self.head else None
+        parts = {"ctc": self.spec.ctc_weight * ctc.sum} if ctc else {}
         if self.decoder:
             parts["attention"] = (1 - self.spec.ctc_weight) * self._decoder_loss(self.decoder, frames, batch)
         count = int(batch.targets.lengths.sum()) + len(frames)
-        return Loss(torch.stack(list(parts.values())).sum(), count, {k: v.detach() for k, v in parts.items()})
+        detached = {name: part.detach() for name, part in parts.items()}
+        return Loss(torch.stack(list(parts.values())).sum(), count, detached, ctc.blanks if ctc else None)
 
     def complete(self, search: Search) -> Search:
         methods: list[Method] = ["joint", "rescore", "attention", "ctc"]

@@ -1,6 +1,7 @@
 """Edit counts. They are integers, so they add up over utterances, sets and processes."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Self
 
 import jiwer
@@ -43,6 +44,22 @@ def word_edits(reference: str, hypothesis: str) -> Edits:
     if reference == hypothesis:
         return Edits(len(reference.split()))
     return _edits(jiwer.process_words(reference, hypothesis, _WORDS, _WORDS))
+
+
+def aligned_words(reference: str, hypothesis: str) -> tuple[list[tuple[str, str]], Edits]:
+    """The words side by side, with an empty one opposite each deletion and insertion."""
+    output = jiwer.process_words(reference, hypothesis, _WORDS, _WORDS)
+    (said,), (heard,) = output.references, output.hypotheses
+    pairs = [
+        pair
+        for chunk in output.alignments[0]
+        for pair in zip_longest(
+            said[chunk.ref_start_idx : chunk.ref_end_idx],
+            heard[chunk.hyp_start_idx : chunk.hyp_end_idx],
+            fillvalue="",
+        )
+    ]
+    return pairs, _edits(output)
 
 
 def character_edits(reference: str, hypothesis: str) -> Edits:

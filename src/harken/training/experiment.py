@@ -15,6 +15,7 @@ from harken.pretrained.source import pin_sources
 from harken.spec import Spec
 from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import TokenizerSpec
+from harken.training.loggers import LoggerSpec
 from harken.training.optimizer import OptimizerSpec
 from harken.training.schedule import ScheduleSpec
 
@@ -73,6 +74,9 @@ class AveragingSpec(Spec):
 class Experiment(Spec):
     recipe: str
     run_dir: Path | None = None
+    variant: str | None = None
+    """A folder inside `run_dir`. A sweep gives each of its runs one."""
+    debug: Literal["overfit"] | None = None
     seed: int = Field(1, ge=0, lt=2**32)
     size: str
     plugins: tuple[str, ...] = ()
@@ -93,6 +97,7 @@ class Experiment(Spec):
     averaging: AveragingSpec = AveragingSpec()
     validation: ValidationSpec = ValidationSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
+    logger: LoggerSpec = LoggerSpec()
     trainer: TrainerSpec
 
     @model_validator(mode="after")
@@ -127,4 +132,5 @@ class Experiment(Spec):
 
     @property
     def folder(self) -> Path:
-        return expand_home(self.run_dir or Path("runs", self.recipe, self.data.name))
+        name = f"{self.data.name}-{self.debug}" if self.debug else self.data.name
+        return expand_home(self.run_dir or Path("runs", self.recipe, name)) / (self.variant or "")

@@ -3,17 +3,19 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning import Trainer
 
 from harken.errors import Interrupted
 from harken.nn.weights import store_frozen_in_bf16
+from harken.report import RunFacts, ScoredSet, write_report
 from harken.scoring import write_transcripts
 from harken.training.averaging import Averaging
 from harken.training.checkpoints import Checkpoints
 from harken.training.datamodule import SpeechData
 from harken.training.experiment import Experiment
+from harken.training.health import Health
 from harken.training.launch import requeue_if_asked
 from harken.training.module import SpeechModule
 from harken.training.preparation import Prepared
@@ -42,12 +44,13 @@ class Fitting:
             store_frozen_in_bf16(prepared.saved.model)
         module = SpeechModule(prepared.saved.model, prepared.loader, experiment, self.max_steps)
         watchdog = Watchdog(folder, len(prepared.num_tokens), experiment.data.max_lost_share)
+        health = Health()
         averaging = Averaging(experiment.averaging.share)
         validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
         checkpoints = Checkpoints(folder.checkpoints, started)
         rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation)
         # In this order, a checkpoint holds all that the others made of its step.
-        module.callbacks = [rehearsal, watchdog, averaging, validation, reporter, checkpoints]
+        module.callbacks = [rehearsal, watchdog, health, averaging, validation, reporter, checkpoints]
         trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
         if checkpoints.stopped_by:
             if not trainer.is_global_zero:
@@ -58,25 +61,46 @@ class Fitting:
 
         validation.restore_best()
         module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
-        dev = self._record("dev", validation.best or Evaluation.of(prepared.saved, prepared.dev, module))
-        test = (
-            self._record("test", Evaluation.of(prepared.saved, prepared.test, module))
-            if prepared.test
-            else None
-        )
+        dev = validation.best or Evaluation.of(prepared.saved, prepared.dev, module)
+        test = Evaluation.of(prepared.saved, prepared.test, module) if prepared.test else None
         if trainer.is_global_zero:
-            prepared.saved.save(folder.model)
-            counts = {
+            results = {
                 "steps": self.max_steps,
                 "best_step": validation.best_step,
                 "skipped_steps": watchdog.skipped_steps,
                 "parameters": self._num_parameters,
                 "trained_parameters": sum(w.numel() for w in module.parameters() if w.requires_grad),
                 "train_seconds": round(checkpoints.train_seconds, 1),
+                "untouched_dev": validation.untouched,
             }
-            folder.write_results(counts | {"untouched_dev": validation.untouched, "dev": dev, "test": test})
-        if validation.untouched and dev["mixed_error_rate"] > validation.untouched["mixed_error_rate"]:
-            log.warning("On dev, the model is worse than it was untouched. Try a lower optimizer.lr.")
+            self._conclude(results, dev, test, list(health.warnings.values()))
+
+    def _conclude(
+        self, results: dict[str, Any], dev: Evaluation, test: Evaluation | None, warnings: list[str]
+    ) -> None:
+        prepared, folder, scored = self.prepared, self.folder, []
+        prepared.saved.save(folder.model)
+        for split, evaluation, sets in (("dev", dev, prepared.dev), ("test", test, prepared.test)):
+            results[split] = evaluation and evaluation.as_dict()
+            for name, transcripts in evaluation.transcripts.items() if evaluation else ():
+                score = cast(Evaluation, evaluation).by_set[name]
+                log.info(f"{split:<6}{name}: {score}")
+                write_transcripts(folder.hypotheses / f"{split}-{name}.jsonl", transcripts)
+                scored.append(ScoredSet(f"{split}: {name}", sets[name].corpus, transcripts, score))
+        if (untouched := results["untouched_dev"]) and dev.total.mixed_error_rate > untouched[
+            "mixed_error_rate"
+        ]:
+            warnings.append("On dev, the model is worse than it was untouched. Try a lower optimizer.lr.")
+            log.warning(warnings[-1])
+        folder.write_results(results)
+        title, settings = (
+            f"{self.experiment.recipe} on {self.experiment.data.name}",
+            folder.config.read_text("utf-8"),
+        )
+        facts = RunFacts(results, folder.metrics, folder.left_out, warnings)
+        write_report(
+            folder.report, title, scored[::-1], self.experiment.validation.normalizer, settings, facts
+        )
 
     @property
     def _num_parameters(self) -> int:
@@ -100,10 +124,3 @@ class Fitting:
         )
         if first_stage := experiment.schedule.first_stage(self.max_steps):
             log.info(f"The first {first_stage:,} steps are the model's first stage, which has no validation.")
-
-    def _record(self, split: str, evaluation: Evaluation) -> dict[str, Any]:
-        for name, transcripts in evaluation.transcripts.items():
-            log.info(f"{split:<6}{name}: {evaluation.by_set[name]}")
-            if self.trainer.is_global_zero:
-                write_transcripts(self.folder.hypotheses / f"{split}-{name}.jsonl", transcripts)
-        return evaluation.as_dict()

@@ -5,19 +5,17 @@ import logging
 import platform
 import warnings
 from datetime import timedelta
-from pathlib import Path
 from typing import Literal
 
 import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from harken.errors import HarkenError
 from harken.training.checkpoints import AtomicCheckpointIO
-from harken.training.experiment import TrainerSpec
+from harken.training.experiment import Experiment, TrainerSpec
 from harken.training.fsdp import ShardedStrategy
 from harken.training.launch import Launch
 
@@ -32,7 +30,8 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def build_trainer(spec: TrainerSpec, folder: Path, *, skips_weights: bool) -> Trainer:
+def build_trainer(experiment: Experiment) -> Trainer:
+    spec, folder = experiment.trainer, experiment.folder
     _quieten_lightning()
     on_gpu = torch.cuda.is_available() if spec.accelerator == "auto" else spec.accelerator != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -46,9 +45,9 @@ def build_trainer(spec: TrainerSpec, folder: Path, *, skips_weights: bool) -> Tr
             accelerator="cuda" if on_gpu else "cpu",
             devices=launch.devices,
             num_nodes=launch.num_nodes,
-            strategy=_strategy(spec, launch, skips_weights),
+            strategy=_strategy(spec, launch, experiment.skips_weights),
             precision=_default_precision(on_gpu) if spec.precision == "auto" else spec.precision,
-            logger=TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False),
+            logger=experiment.logger.build(folder),
             plugins=[AtomicCheckpointIO(), launch.environment],
             default_root_dir=folder,
             max_epochs=1,  # The loader walks the whole plan once.

@@ -34,6 +34,7 @@ class StepReport:
     num_unreadable: int
     grad_norm: float
     lr: float
+    blank_share: float | None
 
     @property
     def skipped(self) -> bool:
@@ -93,9 +94,9 @@ class SpeechModule(LightningModule):
         self.model.train()
 
     def training_step(self, share: Share, _index: int) -> None:
-        masks = self.experiment.schedule.masks(self.steps_done, self.max_steps)
+        masks = self.experiment.schedule.masks(self.steps_done, self.max_steps) and not self.experiment.debug
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
-        loss_sum, count = torch.zeros((), device=self.device), 0
+        sums, count = torch.zeros(3, device=self.device), 0  # The loss, blank frames and all frames.
         batches = self._weighted_batches(share)
         for position, (batch, weight) in enumerate(batches, 1):
             with (
@@ -106,12 +107,14 @@ class SpeechModule(LightningModule):
                 loss = self.model(batch if masks else batch.without_seeds())
                 with self._full_precision():
                     self.manual_backward(loss.sum * (weight / self._loss_divisor))
-            loss_sum += weight * loss.sum.detach()
+            sums[0] += weight * loss.sum.detach()
+            if loss.blanks is not None:
+                sums[1:] += weight * loss.blanks
             count += loss.count * bool(weight)
         counts = torch.tensor([count, share.seconds, len(share.unreadable)]).to(
             self.device, non_blocking=True
         )
-        self._totals = self.trainer.strategy.reduce(torch.cat([loss_sum[None], counts]), reduce_op="sum")
+        self._totals = self.trainer.strategy.reduce(torch.cat([sums, counts]), reduce_op="sum")
         optimizer: Any = self.optimizers()
         with self._full_precision():
             optimizer.step()
@@ -126,10 +129,18 @@ class SpeechModule(LightningModule):
             group["lr"] = lr * group["lr_factor"]
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = total_norm(grads)
-        loss_sum, count, seconds, num_unreadable, raw_norm = torch.cat([self._totals, norm[None]]).tolist()
+        totals = torch.cat([self._totals, norm[None]]).tolist()  # The one wait for the device in a step.
+        loss_sum, blanks, frames, count, seconds, num_unreadable, raw_norm = totals
         count = max(count, 1)  # A step may hold nothing but empty transcripts.
         scale = self._loss_divisor * self.trainer.world_size / count
-        self.report = StepReport(loss_sum / count, seconds, round(num_unreadable), raw_norm * scale, lr)
+        self.report = StepReport(
+            loss_sum / count,
+            seconds,
+            round(num_unreadable),
+            raw_norm * scale,
+            lr,
+            blanks / frames if frames else None,
+        )
         if self.report.skipped:  # Every rank has the same totals and gradients, so all skip together.
             optimizer.zero_grad()
             return

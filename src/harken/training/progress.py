@@ -9,17 +9,22 @@ from pathlib import Path
 from typing import Any, cast
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from harken.console import console
 from harken.files import replacing
 from harken.training.callback import StepCallback
 from harken.training.module import SpeechModule, StepReport
-from harken.training.validation import Validation
+from harken.training.validation import Evaluation, Validation
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = "step", "loss", "lr", "grad_norm", "audio_s_per_s", "dev_wer", "dev_cer", "dev_mixed_error_rate"
+_COLUMNS = (
+    *("step", "loss", "lr", "grad_norm", "audio_s_per_s"),
+    *("dev_wer", "dev_cer", "dev_mixed_error_rate", "blank_share", "skipped_steps"),
+)
+_NUM_SAMPLES = 3
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -55,6 +60,7 @@ class Reporter(StepCallback):
                 "dev_cer": total.cer,
                 "dev_mixed_error_rate": total.mixed_error_rate,
             }
+            self._log_samples(trainer, step, evaluation)
             name = "WER" if total.mixed_error_rate == total.wer else "mixed error rate"
             self._dev = f"dev {name} {total.mixed_error_rate:.1f}"
         first_stage = module.main_steps_done <= 0
@@ -88,7 +94,9 @@ class Reporter(StepCallback):
     def _summarize(self, seconds: float) -> dict[str, float]:
         """Means over the steps since the last row of metrics."""
         taken = [report for report in self._recent if not report.skipped] or self._recent
-        return {
+        blank_shares = [report.blank_share for report in taken if report.blank_share is not None]
+        return ({"blank_share": statistics.fmean(blank_shares)} if blank_shares else {}) | {
+            "skipped_steps": sum(report.skipped for report in self._recent),
             "loss": statistics.fmean(report.loss for report in taken),
             "lr": self._recent[-1].lr,
             "grad_norm": statistics.fmean(report.grad_norm for report in taken),
@@ -103,6 +111,16 @@ class Reporter(StepCallback):
             metrics |= {f"dev_wer/{name}": part.wer for name, part in evaluation.by_set.items()}
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step)
+
+    def _log_samples(self, trainer: Trainer, step: int, evaluation: Evaluation) -> None:
+        """The same few dev utterances each time."""
+        rows = next(iter(evaluation.transcripts.values()))
+        samples = rows[:: max(1, len(rows) // _NUM_SAMPLES)][:_NUM_SAMPLES]
+        text = "".join(
+            f"\n    {row.id}\n      said:  {row.reference}\n      heard: {row.hypothesis}" for row in samples
+        )
+        log.debug(f"Dev samples at step {step:,}:{text}")
+        cast(TensorBoardLogger, trainer.loggers[0]).experiment.add_text("dev_samples", text, step)
 
     def _rewind_metrics(self, step: int) -> None:
         """Drop the rows of steps after the checkpoint, which are about to be taken again."""

@@ -39,7 +39,7 @@ def train(recipe: Recipe, started: float) -> Outcome:
     draft = recipe.resolve(CorpusFacts())  # Finds a mistyped setting before any data is read.
     keep_freed_memory()
     folder = RunFolder(draft.folder)
-    trainer = build_trainer(draft.trainer, folder.path, skips_weights=draft.skips_weights)
+    trainer = build_trainer(draft)
     if not trainer.is_global_zero:
         logging.getLogger("harken").setLevel(logging.ERROR)
     before_download = time.monotonic()
@@ -50,6 +50,8 @@ def train(recipe: Recipe, started: float) -> Outcome:
         if draft.data.corpus == "demo" and not draft.data.train:
             log.info("The demo corpus is synthetic speech. Set data.train=PATH to train on your own.")
         sets = read_sets(draft.data, paths)
+        if draft.debug:
+            sets = sets.ten_clips()
         _finish(
             recipe, CorpusFacts.of(join(sets.train), draft.data.normalizer), sets, folder, trainer, started
         )

@@ -21,20 +21,10 @@ log = logging.getLogger(__name__)
 
 # These may change on resume. The data is compared by content instead, so it may move.
 _FREE_SETTINGS = (
-    *(
-        "recipe",
-        "run_dir",
-        "plugins",
-        "trainer.",
-        "checkpoint.",
-        "batch.device_seconds",
-        "validation.every_steps",
-    ),
-    *(
-        f"data.{key}"
-        for key in ("corpus", "root", "train", "dev.", "test", "remap", "allow_", "max_lost_share")
-    ),
-    *("data.num_workers", "data.cache_mb"),
+    *("recipe", "run_dir", "variant", "plugins", "logger.", "trainer.", "checkpoint."),
+    *("batch.device_seconds", "validation.every_steps", "data.num_workers", "data.cache_mb"),
+    *("data.corpus", "data.root", "data.train", "data.dev.", "data.test", "data.remap"),
+    *("data.allow_", "data.max_lost_share"),
 )
 
 
@@ -47,8 +37,9 @@ class RunFolder:
         self.hypotheses = path / "hypotheses"
         self.metrics = path / "metrics.csv"
         self.results = path / "results.json"
+        self.report = path / "report.html"
         self.left_out = path / "left_out.jsonl"
-        self._config = path / "config.yaml"
+        self.config = path / "config.yaml"
         self._identity = path / "run.json"
 
     @contextmanager
@@ -56,7 +47,7 @@ class RunFolder:
         """Hold the folder against other runs, and copy the log to `train.log`."""
         taken = [
             path
-            for path in (self._config, self.model, self.results, self.checkpoints, self.metrics)
+            for path in (self.config, self.model, self.results, self.checkpoints, self.metrics)
             if path.exists()
         ]
         if taken and not self._identity.exists():
@@ -148,7 +139,7 @@ class RunFolder:
         }
         _write(self._identity, json.dumps(identity, indent=2) + "\n")
         _write(
-            self._config, yaml.safe_dump(final.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+            self.config, yaml.safe_dump(final.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         )
 
     def list_left_out(self, left_out: Sequence[LeftOut], *, append: bool = False) -> None:

@@ -1,0 +1,38 @@
+"""LibriSpeech (Panayotov and others, 2015; CC BY 4.0): read English audiobooks."""
+
+from pathlib import Path
+
+from harken.data.corpora.download import Archive, fetch
+from harken.errors import HarkenError
+
+# The checksums are those that torchaudio's LIBRISPEECH dataset lists.
+_SHA256 = {
+    "dev-clean": "76f87d090650617fca0cac8f88b9416e0ebf80350acb97b343a85fa903728ab3",
+    "dev-other": "12661c48e8c3fe1de2c1caa4c3e135193bfb1811584f11f569dd12645aa84365",
+    "test-clean": "39fde525e59672dc6d1551919b1478f724438a95aa55f874b576be21967e6c23",
+    "test-other": "d09c181bba5cf717b3dee7d4d592af11a3ee3a09e08ae025c5506f6ebe961c29",
+    "train-clean-100": "d4ddd1d5a6ab303066f14971d768ee43278a5f2a0aa43dc716b0e64ecbbbf6e2",
+    "train-clean-360": "146a56496217e96c14334a160df97fffedd6e0a04e66b9c5af0d40be3c792ecf",
+    "train-other-500": "ddb22f27f96ec163645d53215559df6aa36515f26e01dd70798188350adcb6d2",
+}
+ARCHIVES = {
+    part: Archive(f"librispeech-{part}", f"https://www.openslr.org/resources/12/{part}.tar.gz", digest, 2**36)
+    for part, digest in _SHA256.items()
+}
+_SCORED = "dev-clean", "dev-other", "test-clean", "test-other"
+PARTS = {
+    "librispeech100": ("train-clean-100", *_SCORED),
+    "librispeech960": ("train-clean-100", "train-clean-360", "train-other-500", *_SCORED),
+}
+
+
+def locate_librispeech(name: str, root: Path | None) -> dict[str, Path]:
+    if root is None:
+        return {part: fetch(ARCHIVES[part]) / "LibriSpeech" / part for part in PARTS[name]}
+    home = root / "LibriSpeech" if (root / "LibriSpeech").is_dir() else root
+    if missing := [part for part in PARTS[name] if not (home / part).is_dir()]:
+        raise HarkenError(
+            f"data.root={root} lacks {', '.join(missing)}. Unpack them there, leave data.root out to "
+            "download them, or name the parts that you have with data.train, data.dev and data.test."
+        )
+    return {part: home / part for part in PARTS[name]}
