@@ -15,6 +15,7 @@ batch:
   seconds: auto
 trainer:
   max_steps: auto
+pretrained_lr_factor: 0.02
 pace:
   batch_seconds: [[1, 30], [5, 60], [100, 600], [1000, 2000]]
   epochs: [[0.45, 20], [0.65, 36], [100, 100]]

@@ -6,7 +6,7 @@ defaults:
   - override /tokenizer: character
 
 size: tiny
-keep_vocabulary: true
+pretrained_lr_factor: null
 data:
   normalizer: default
 optimizer:

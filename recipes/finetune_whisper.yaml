@@ -6,6 +6,7 @@ defaults:
   - override /tokenizer: null
 
 size: small
+pretrained_lr_factor: null
 encoder:
   window: full
   lora: ${model.lora}

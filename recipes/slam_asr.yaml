@@ -20,3 +20,6 @@ pace:
   batch_seconds: [[1, 30], [100, 120], [1000, 400]]
   epochs: [[1, 13], [100, 8], [1000, 3]]
   min_steps: 600
+  adapting:
+    epochs: [[1, 4], [100, 2.5], [1000, 1]]
+    min_steps: 200

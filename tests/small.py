@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from string import ascii_letters
 
+import numpy as np
 import torch
 
 from harken.batch import Batch
@@ -42,6 +43,12 @@ def batch_for(model, lengths, targets):
     tokens = Padded.from_rows([torch.tensor(row, dtype=torch.int64) for row in targets])
     rows = range(len(lengths))
     return Batch([f"utt-{row}" for row in rows], random_inputs(model.encoder, lengths), tokens, list(rows))
+
+
+def babble(seconds):
+    """Noise that swells and fades as speech does."""
+    times = np.arange(seconds * 16000) / 16000
+    return (np.random.default_rng(seconds).normal(0, 0.1, len(times)) * np.sin(3 * times)).astype(np.float32)
 
 
 def demo_rows(count, split="train"):

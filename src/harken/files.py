@@ -25,6 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     old = draft.with_suffix(".old")
+    _remove(draft)  # A killed process may have had this number.
     try:
         yield draft
         _flush_to_disk(draft)
@@ -36,6 +37,15 @@ def replacing(path: Path) -> Iterator[Path]:
             old.rename(path)
         _remove(draft)
         _remove(old)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear away what a killed process left. No other may be writing to `folder`."""
+    for old in folder.glob(".*.old"):  # It was killed between two renames.
+        if not (path := folder / old.name[1:].rsplit(".", 2)[0]).exists():
+            old.rename(path)
+    for path in [*folder.glob(".*.draft"), *folder.glob(".*.old")]:
+        _remove(path)
 
 
 def _flush_to_disk(path: Path) -> None:

@@ -2,7 +2,8 @@
 
 from typing import TypeVar
 
-from torch import distributed
+import torch
+from torch import Tensor, distributed
 
 T = TypeVar("T")
 
@@ -20,3 +21,21 @@ def gather(items: list[T]) -> list[T]:
     if len(shards) > 1:
         distributed.all_gather_object(shards, items)
     return [item for shard in shards for item in shard]
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over the ranks, in place. Lightning's `reduce` would first wait for the device."""
+    if position()[1] > 1:
+        distributed.all_reduce(values)
+    return values
+
+
+def highest(*numbers: int) -> list[int]:
+    """Each number's maximum over the ranks."""
+    if position()[1] == 1:
+        return list(numbers)
+    values = torch.tensor(
+        numbers, dtype=torch.int64, device="cuda" if distributed.get_backend() == "nccl" else "cpu"
+    )
+    distributed.all_reduce(values, distributed.ReduceOp.MAX)
+    return values.tolist()

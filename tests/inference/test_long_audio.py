@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from small import read_jsonl, write_jsonl
+from small import babble, read_jsonl, write_jsonl
 
 import harken
+from harken.audio.idle import mark_idle
 from harken.audio.resampling import resample, resample_blocks
 from harken.decoding.search import Search
 from harken.encoders import Encoder
@@ -83,6 +84,39 @@ def test_windows_that_place_each_token_a_frame_apart_still_give_it_once(shift):
 
     frames = torch.cat(list(stitch([window(72 * n, shift * (n % 2)) for n in range(6)], 72)))
     assert (len(frames), int((frames.argmax(-1) == 0).sum())) == (460, 58 if shift > 0 else 57)
+
+
+@pytest.mark.parametrize("ctc_alone", [True, False])
+def test_the_model_never_hears_a_long_pause_and_the_words_around_it_keep_their_times(ctc_alone):
+    word = np.repeat(np.float32([0] * 9 + [0.1, 0, 0.2, 0, 0.3] + [0] * 9), FRAME)[:-7]
+    hum = np.random.default_rng(0).normal(0, 0.003, 20 * 16000).astype(np.float32)
+    recognizer, heard = reader(ctc_alone, timestamps=True), []
+    recognizer.model.encoder.register_forward_pre_hook(
+        lambda _, given: heard.append(int(given[0].lengths.sum()))
+    )
+    (result,) = recognizer.transcribe(np.concatenate([hum, word] * 3 + [hum]), sample_rate=16000)
+    assert result.text == "ABC ABC ABC"
+    assert [found.start for found in result.words] == pytest.approx([20.18, 40.64, 61.1], abs=0.03)
+    assert sum(heard) < 8 * 16000
+
+
+def test_a_speaker_far_quieter_than_the_last_is_not_taken_for_a_pause():
+    samples = np.concatenate([babble(8), babble(9) / 200, np.zeros(5 * 16000, np.float32), babble(3)])
+    marked = list(mark_idle(np.array_split(samples, 37), 16000))
+    assert np.array_equal(np.concatenate([block for _, block in marked]), samples)
+    idle = np.flatnonzero(np.concatenate([np.full(len(block), idle) for idle, block in marked])) / 16000
+    assert (idle[0], idle[-1], len(idle) / 16000) == pytest.approx((17.4, 21.6, 4.2), abs=0.11)
+
+
+def test_words_that_the_model_cannot_write_keep_their_audio_at_a_segments_end(tones, tmp_path):
+    samples, words = speech(4, pauses=False)
+    soundfile.write(tmp_path / "a.wav", samples, 16000)
+    corpus = write_jsonl(
+        tmp_path / "in.jsonl", [{"audio_filepath": "a.wav", "text": f"{words[0][0]} — 1 2 3"}]
+    )
+    tones("align", corpus, "--segments", tmp_path / "out.jsonl")
+    (segment,) = read_jsonl(tmp_path / "out.jsonl")
+    assert segment["offset"] + segment["duration"] >= words[-1][2]
 
 
 def test_a_long_file_is_never_held_whole(tmp_path):
@@ -172,7 +206,7 @@ def test_an_lm_is_built_from_a_corpus_and_tuned(harken_cli, trained, tmp_path):
 
 
 def test_a_model_without_ctc_gives_subtitles_but_no_word_times(harken_cli, hub, tmp_path):
-    soundfile.write(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 32 * 8000), 8000)
+    soundfile.write(tmp_path / "long.wav", babble(32), 16000)
     arguments = "transcribe", hub("whisper"), tmp_path / "long.wav"
     assert "which has no CTC head" in harken_cli(*arguments, "--timestamps").err
     assert "--> 00:00:32,000" in harken_cli(*arguments, "--format", "srt").out

@@ -50,7 +50,7 @@ def test_a_wide_beam_finds_the_lists_of_exhaustive_search(seed, monkeypatch):
         for row in range(2)
     ]
     for method, weight in zip(METHODS, (1, 0, 0.4, 0.4), strict=True):
-        search = model.complete(Search(method=method, beam=100, nbest=4, ctc_weight=0.4))
+        search = model.complete(Search(method=method, beam=100, nbest=4, ctc_weight=weight % 1 or None))
         for found, table in zip(model.search(inputs, search, [None] * 2), tables, strict=True):
             mixed = {
                 text: (weight and weight * ctc) + (1 - weight) * own for text, (ctc, own) in table.items()

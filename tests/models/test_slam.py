@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from small import babble
 from tiny_hub import batch_of, build
 
 from harken.decoding.search import Search
@@ -113,7 +114,7 @@ def test_a_clip_beyond_the_context_is_decoded_whole_in_pieces(hub):
     model, tokenizer = slam(hub, "gpt2")
     heard = []
     model.encoder.register_forward_pre_hook(lambda _, given: heard.extend(given[0].lengths.tolist()))
-    Recognizer(model, tokenizer).transcribe(torch.randn(20 * 16000), sample_rate=16000)
+    Recognizer(model, tokenizer).transcribe(babble(20), sample_rate=16000)
     assert (sum(heard), len(heard) > 2) == (20 * 16000, True)
 
 
@@ -123,7 +124,7 @@ def test_evaluating_batches_of_different_widths_keeps_no_tensor(hub):
     for layer in (model.llm.network.lm_head, model.llm.network.model.norm):
         layer.register_forward_hook(lambda module, given, output: made.append(weakref.ref(output)))
     extra = len(model.prompt.before) + len(model.prompt.after)
-    clips = [torch.randn((width - extra) * 1600 + 400) for width in (229, 211)]
+    clips = [babble(23)[: (width - extra) * 1600 + 400] for width in (229, 211)]
     model.cap.tokens_per_second.fill_(0)
     results = Recognizer(model, tokenizer).transcribe(clips, sample_rate=16000, batch_seconds=1)
     gc.collect()

@@ -72,6 +72,7 @@ def test_beam_search_is_the_same_in_a_batch_and_scores_as_training_does(hub, win
 def test_what_is_too_long_is_rejected_and_what_just_fits_trains(hub):
     model, tokenizer = whisper(hub)
     assert model.reject_reason(16000, [7] * 445).reason == "text_too_long"
+    assert model.reject_reason(16000, [model.starts.start]).reason == "unknown_token"
     assert model.reject_reason(30 * 16000 + 1, [7]).reason == "too_long"
     assert model.reject_reason(30 * 16000, [7] * 444) is None
     batch = batch_of(model, tokenizer, [30 * 16000], ["~" * 443])

@@ -123,6 +123,19 @@ def test_files_that_vanish_are_skipped_and_recorded_up_to_a_share(
     assert recorded <= {row["id"] for row in rows[:num_lost]}
 
 
+def test_a_run_resumes_after_a_file_has_vanished_but_not_after_a_text_has_changed(train, tmp_path):
+    rows = [row | {"audio_filepath": shutil.copy(row["audio_filepath"], tmp_path)} for row in demo_rows(24)]
+    write_jsonl(tmp_path / "train.jsonl", rows)
+    train()
+    Path(rows[3]["audio_filepath"]).unlink()
+    (tmp_path / "run/checkpoints/.step-000009.ckpt.1.draft").write_text("left by a killed process")
+    assert "Resuming from step 4" in train("trainer.max_steps=12").err
+    assert [row["id"] for row in read_jsonl(tmp_path / "run/left_out.jsonl")] == [rows[3]["id"]]
+    assert not list(tmp_path.rglob("*.draft"))
+    write_jsonl(tmp_path / "train.jsonl", [rows[0] | {"text": "stop"}, *rows[1:]])
+    assert "data.train: other utterances" in train("trainer.max_steps=13").err
+
+
 def poison(monkeypatch, steps):
     training_step, forward = SpeechModule.training_step, CtcModel.forward
 

@@ -1,22 +1,26 @@
 """Every model family through the real command."""
 
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import soundfile
 import tiny_hub
 import torch
 import transformers as hf
-from small import demo_rows, final_weights, read_jsonl, write_jsonl
+from small import babble, demo_rows, final_weights, read_jsonl, write_jsonl
 
 import harken
 from harken.audio.reading import read_clip
+from harken.cli.composition import compose_recipe
 from harken.data.clips import InputFormat, file_source
+from harken.training.auto import CorpusFacts
 from harken.training.module import SpeechModule
+from harken.training.validation import Validation
 
 FAMILIES = ["ctc_attention", "slam_asr", "finetune_ctc", "finetune_whisper"]
 
@@ -143,9 +147,7 @@ def test_a_hub_ctc_model_writes_what_transformers_writes(harken_cli, hub, batch_
 
 def test_whisper_leaves_out_what_is_too_long_and_still_scores_it(train_family, tmp_path):
     def clip(name, seconds, text="on"):
-        soundfile.write(
-            tmp_path / f"{name}.wav", np.random.default_rng(seconds).normal(0, 0.1, seconds * 16000), 16000
-        )
+        soundfile.write(tmp_path / f"{name}.wav", babble(seconds), 16000)
         return {"id": name, "audio_filepath": f"{name}.wav", "text": text}
 
     long_rows = [clip("long", 31), clip("slowed", 28), clip("wordy", 20, "~" * 450)]
@@ -173,6 +175,9 @@ def test_whisper_takes_each_rows_language_and_refuses_an_unknown_one_before_step
     [
         ("finetune_whisper", "encoder={wav2vec2}", "needs its own encoder"),
         ("slam_asr", "llm={wav2vec2}", "Name another model"),
+        ("slam_asr", "validation.search.beam=0", "greater than 0"),
+        ("finetune_ctc", "validation.search.lm_weight=2", "needs 'lm'"),
+        ("ctc_conformer", "encoder.frozen=true", "start at random and never train"),
         ("slam_asr", "tokenizer=bpe", "its own tokenizer"),
         ("slam_asr", "llm=/no/such/folder", "is not a folder"),
         ("slam_asr", "model.prompt.template=Say it", "must hold {audio}"),
@@ -185,3 +190,31 @@ def test_a_pairing_that_cannot_work_is_refused_before_training(train_family, hub
     outcome = train_family(recipe, override.replace("{wav2vec2}", hub("wav2vec2")))
     assert (outcome.status, "Step" in outcome.err) == (2, False)
     assert message in outcome.err
+
+
+def test_a_resumed_run_keeps_its_prompt_when_the_template_would_give_another(train_family, hub, tmp_path):
+    llm = shutil.copytree(hub("llama"), tmp_path / "llm")
+    settings = f"llm={llm}", "model.prompt.chat=true"
+    train_family("slam_asr", *settings)
+    prompt = harken.load(tmp_path / "run").model.prompt
+    (llm / "chat_template.jinja").write_text("Today is another day. {{ messages[0].content }}")
+    assert "Resuming from step 4" in train_family("slam_asr", *settings, "trainer.max_steps=5").err
+    assert harken.load(tmp_path / "run").model.prompt == prompt
+
+
+def test_a_recipe_for_training_from_scratch_goes_gently_with_a_pretrained_encoder(hub):
+    def factors(recipe, encoder):
+        return (
+            compose_recipe([f"recipe={recipe}", f"encoder={encoder}"])
+            .resolve(CorpusFacts())
+            .optimizer.lr_factors
+        )
+
+    assert factors("ctc_attention", hub("hubert")) == {"encoder": 0.02}
+    assert "encoder" not in factors("ctc_attention", "lstm") | factors("finetune_ctc", hub("hubert"))
+
+
+def test_a_signal_while_the_untouched_model_is_scored_still_ends_in_a_checkpoint(train_family, monkeypatch):
+    monkeypatch.setattr(Validation, "on_train_start", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    outcome = train_family("finetune_ctc")
+    assert (outcome.status, "saved at step 1" in outcome.err) == (128 + signal.SIGTERM, True)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import tiny_hub
 import torch
 from small import demo_rows, family_arguments, write_jsonl
 
@@ -46,6 +47,7 @@ def test_a_second_stage_starts_from_every_weight_and_stands_alone(
     outcome = start_from(recipe, f"init_from={tmp_path / 'run'}", *lora)
     assert outcome.status == 0, outcome.err
     assert "Untouched, on dev" in outcome.err
+    assert "first stage" not in outcome.err
     shutil.rmtree(tmp_path / "run")
     second = weights_of(tmp_path / "second")
     assert any("lora" in name for name in second) == bool(lora)
@@ -85,3 +87,30 @@ def test_the_encoder_of_a_saved_model_serves_an_llm(trained, train_family, tmp_p
     shutil.rmtree(source)
     encoders = (harken.load(run).model.encoder.state_dict() for run in (trained, tmp_path / "run"))
     torch.testing.assert_close(*encoders, rtol=0, atol=0)
+
+
+def test_a_projector_is_not_carried_over_to_another_llm(train_family, start_from, hub, tmp_path):
+    llm, start = shutil.copytree(hub("llama"), tmp_path / "llm"), f"init_from={tmp_path / 'run'}"
+    train_family("slam_asr", f"llm={llm}")
+    assert "mean nothing beside another" in start_from("slam_asr", start, f"llm={hub('gpt2')}").err
+    tiny_hub.save("llama", llm, seed=1)
+    assert "no longer those that it names" in start_from("slam_asr", start).err
+
+
+def test_overrides_beat_what_is_inherited(train_family, start_from, tmp_path):
+    train_family("finetune_ctc")
+    start_from("finetune_ctc", f"init_from={tmp_path / 'run'}", "tokenizer=bpe", "encoder.spec_augment=null")
+    second = harken.load(tmp_path / "second")
+    assert (max(map(len, second.tokenizer.pieces)) > 1, second.model.encoder.spec.spec_augment) == (
+        True,
+        None,
+    )
+
+
+def test_an_encoder_with_adapters_is_frozen_unless_lora_is_asked_for(train_family, tmp_path):
+    train_family("finetune_ctc", "encoder.lora=true")
+    for settings, state in (([], "loaded, frozen"), (["encoder.lora=true"], "loaded, trained")):
+        outcome = train_family(
+            "slam_asr", f"encoder={tmp_path / 'run'}", f"run_dir={tmp_path / state}", *settings
+        )
+        assert next(line for line in outcome.err.splitlines() if "encoder LoRA" in line).endswith(state)

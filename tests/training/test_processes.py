@@ -149,9 +149,16 @@ def test_slurm_tasks_requeue_on_a_signal_and_one_process_resumes(alone, harken_c
 
 FAULTY = """
 import os, signal
+from contextlib import nullcontext
+from unittest.mock import patch
+from harken.data.loading import StepLoader
+from harken.audio.reading import AudioError
 from harken.training.module import SpeechModule
 
 step = SpeechModule.training_step
+
+def unreadable(row, speed):
+    raise AudioError("missing_audio", "It is gone.")
 
 def faulty(self, share, index):
     if self.global_rank == 1 and self.steps_done == 2:
@@ -160,14 +167,23 @@ def faulty(self, share, index):
         os.kill(os.getpid(), signal.SIGKILL)
     step(self, share, index)
 
-SpeechModule.training_step = faulty
+def load(self, index, plain=StepLoader.__getitem__):
+    with patch.object(self.clips, "read", unreadable) if (self.rank, index) == (1, 5) else nullcontext():
+        return plain(self, index)
+
+SpeechModule.training_step, StepLoader.__getitem__ = faulty, load
 """
 
 
-def test_a_nan_on_one_rank_is_skipped_by_both_and_a_dead_rank_ends_the_job(harken_cli, hub, tmp_path):
+def test_faults_on_one_rank_are_passed_by_both_and_a_dead_rank_ends_the_job(harken_cli, hub, tmp_path):
     """With LayerDrop and a head-only start, so that the ranks also differ in which weights they use."""
     (tmp_path / "faulty.py").write_text(FAULTY)
-    settings = "encoder.layerdrop=0.5", "schedule.first_stage_steps=1", "trainer.max_steps=10"
+    settings = (
+        "encoder.layerdrop=0.5",
+        "schedule.first_stage_steps=1",
+        "trainer.max_steps=10",
+        "data.max_lost_share=0.5",
+    )
     arguments, run = family_arguments("finetune_ctc", hub, tmp_path, *EVERY_STEP, *settings), tmp_path / "run"
     path = os.pathsep.join([str(tmp_path), *sys.path])
     process = start([*HARKEN, *arguments, "trainer.devices=2", "plugins=[faulty]"], PYTHONPATH=path)
@@ -176,6 +192,7 @@ def test_a_nan_on_one_rank_is_skipped_by_both_and_a_dead_rank_ends_the_job(harke
     assert "Another process of this run has died" in output or "terminated with code -9" in output
     assert "Traceback" not in output
     assert output.count("is skipped") == output.count("Step 3 is skipped") == 1
+    assert {row["reason"] for row in read_jsonl(run / "left_out.jsonl")} == {"missing_audio"}
     assert "The utterances of step 3: " in (run / "train.log").read_text()
     assert "from step 9" in harken_cli("train", *arguments).err
     assert json.loads((run / "results.json").read_text())["skipped_steps"] == 1

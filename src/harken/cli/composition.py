@@ -41,7 +41,8 @@ def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> 
     resets = [f"++trainer.{key}=null" for key in _LENGTH if changes_length]
     settings = _compose(catalogue, [*groups, *resets, *values.values()]) | {"recipe": choices["recipe"]}
     scales_warmup = changes_length and "schedule.warmup_steps" not in changed
-    return Recipe(settings, {key: own.get(key) for key in _LENGTH} if scales_warmup else None)
+    own_length = {key: own.get(key) for key in _LENGTH} if scales_warmup else None
+    return Recipe(settings, own_length, frozenset(changed | choices.keys()))
 
 
 def _sort_overrides(overrides: Sequence[str], catalogue: Catalogue) -> tuple[dict[str, str], dict[str, str]]:

@@ -46,7 +46,11 @@ class Input:
 def expand(name: str, options: formats.ReadOptions) -> list[Input]:
     path = expand_home(name)
     if not path.exists():
-        raise HarkenError(f"{name} does not exist. Give audio files, a folder of them, or a corpus.")
+        return [
+            Input(
+                name, None, error=f"{name} does not exist. Give audio files, a folder of them, or a corpus."
+            )
+        ]
     if formats.is_corpus(path):
         return [
             Input(None, None, row.id, str(row))

@@ -23,7 +23,9 @@ Results = Iterable[tuple[Input, Transcription]]
 class Output:
     """Lines are written as they come, so that an interrupted command keeps what it has done."""
 
-    def __init__(self, form: str, out: Path | None, inputs: Sequence[Input]) -> None:
+    def __init__(
+        self, form: str, out: Path | None, inputs: Sequence[Input], also_read: Sequence[Any]
+    ) -> None:
         self._form, self._out, self._alone = form, out, len(inputs) == 1
         self._stems = dict(zip(map(id, inputs), _unique_stems(inputs), strict=True))
         self._one_file_each = form in ("srt", "vtt") and (not self._alone or bool(out and out.is_dir()))
@@ -33,7 +35,11 @@ class Output:
             )
             raise HarkenError(f"--format {form} needs --out, with {wanted}.")
         sources = {item.source.path for item in inputs if item.source} | {i.row.file for i in inputs if i.row}
-        if out and out.exists() and any(out.resolve() == Path(path).resolve() for path in sources):
+        if (
+            out
+            and out.exists()
+            and any(out.resolve() == Path(path).resolve() for path in {*sources, *also_read} if path)
+        ):
             raise HarkenError(f"--out {out} is one of the inputs. Choose another name.")
 
     def write(self, results: Results, extras: Sequence[str]) -> None:

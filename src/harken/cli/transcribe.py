@@ -44,11 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     extras = ["words", "confidence"] * arguments.timestamps + ["nbest"] * bool(arguments.nbest)
     by_suffix = _BY_SUFFIX.get(arguments.out.suffix) if arguments.out else None
-    form = arguments.format or by_suffix or ("json" if extras else "text")
-    if form == "text" and extras:
-        raise HarkenError("--timestamps and --nbest have no place in plain text. Use --json.")
+    form = arguments.format or ("json" if extras and by_suffix in (None, "manifest") else by_suffix or "text")
+    if (arguments.nbest and form != "json") or (arguments.timestamps and form in ("text", "manifest")):
+        raise HarkenError(f"--format {form} has no place for what --timestamps or --nbest add. Use --json.")
     inputs = [item for name in arguments.audio for item in expand(name, read_options(arguments))]
-    output = Output(form, arguments.out, inputs)
+    output = Output(form, arguments.out, inputs, [arguments.lm, *(arguments.hotwords or ())])
     recognizer = load_recognizer(arguments, timestamps=arguments.timestamps or form == "ctm")
     if form in ("srt", "vtt", "manifest"):
         recognizer.add_timestamps_if_possible()

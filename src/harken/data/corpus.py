@@ -62,6 +62,10 @@ class Corpus:
         positions = [corpus._positions + start for corpus, start in zip(corpora, starts, strict=False)]
         return cls([part for corpus in corpora for part in corpus._parts], np.concatenate(positions))
 
+    def table(self) -> pa.Table:
+        """A copy of every column, from which `Corpus` can be built again."""
+        return self._table.take(self._positions)
+
     def column(self, name: str) -> pa.ChunkedArray:
         """A field of `Utterance` or `Source`, or one of the audit's measurements, for every row."""
         return self._table[name].take(self._positions)

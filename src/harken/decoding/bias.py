@@ -50,6 +50,8 @@ def _lexicon(path: Path, _modified: int) -> Lexicon:
 class Bias:
     def __init__(self, search: Search, pieces: Sequence[str]) -> None:
         self._search, self._pieces = search, pieces
+        if search.lm and not search.lm.is_file():
+            raise HarkenError(f"{search.lm} is not a file. Give an ARPA model, such as `harken lm` writes.")
         self._lexicon = _lexicon(search.lm, search.lm.stat().st_mtime_ns) if search.lm else None
         self._phrases = {
             separate_units(fold_case_and_punctuation(text)) + " " for text in search.hotwords

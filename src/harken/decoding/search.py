@@ -58,5 +58,10 @@ class Search(Spec):
             raise HarkenError(
                 f"The search setting '{min(ignored)}' means nothing to {model}{why}. Leave it out."
             )
+        for setting, needs in (("lm_weight", "lm"), ("word_bonus", "lm"), ("hotword_weight", "hotwords")):
+            if setting in self.model_dump(exclude_defaults=True) and not getattr(self, needs):
+                raise HarkenError(
+                    f"The search setting '{setting}' needs '{needs}'. Add that, or leave it out."
+                )
         if self.beam and self.nbest > self.beam:
             raise HarkenError(f"A beam of {self.beam} cannot give the {self.nbest} best. Widen the beam.")

@@ -47,10 +47,6 @@ class EncoderSpec(Spec, ABC):
     def build(self) -> Encoder: ...
 
     @property
-    def trains(self) -> bool:
-        return not self.frozen
-
-    @property
     def skips_weights(self) -> bool:
         """Whether a step may leave some trainable weight without a gradient."""
         return False

@@ -20,13 +20,17 @@ from harken.text.writing import join_texts, separate_units
 
 _PAUSE_SECONDS = 2.0
 _MARGIN_SECONDS = 0.4
+_MOST_UNPLACED_SECONDS = 3.0
 
 
 class Aligner:
     """Words keep their spelling. One that the model cannot write gets the gap between its neighbours."""
 
     def __init__(self, recognizer: Recognizer, batch_seconds: float) -> None:
-        self._tokenizer, self._audio = recognizer.tokenizer, LongAudio(recognizer.model, batch_seconds)
+        self._tokenizer, self._audio = (
+            recognizer.tokenizer,
+            LongAudio(recognizer.model, recognizer.tokenizer, batch_seconds),
+        )
         self._frame_seconds = recognizer.model.encoder.frame_seconds
         self._alphabet = {piece for piece in self._tokenizer.pieces if len(piece) == 1}
 
@@ -50,18 +54,21 @@ class Aligner:
             span for token, span in by_token for _ in self._tokenizer.pieces[token].replace(" ", "")
         )
         timed: list[Word] = []
+        unplaced: list[int] = []  # Words since the last placed one, that are spoken but cannot be spelled.
         for word, spelling in zip(words, spellings, strict=True):
             if spans := [next(by_character) for _ in spelling.replace(" ", "")]:
                 start, end = (
                     round(self._frame_seconds * frame, 3) for frame in (spans[0].start, spans[-1].stop)
                 )
-                if timed and not timed[-1].confidence:
-                    timed[-1] = replace(timed[-1], end=max(start, timed[-1].end))
+                _share_gap(timed, unplaced, start)
                 timed.append(Word(word, start, end, max(1e-4, round(min(s.probability for s in spans), 4))))
             else:
+                unplaced += [len(timed)] * any(map(str.isalnum, word))
                 start = timed[-1].end if timed else 0.0
                 timed.append(Word(word, start, start, confidence=0.0))
-        return timed, len(log_probs) * self._frame_seconds
+        seconds = len(log_probs) * self._frame_seconds
+        _share_gap(timed, unplaced, seconds)
+        return timed, seconds
 
     def _spell(self, word: str) -> str:
         """The nearest that the vocabulary comes, perhaps in another case and without punctuation."""
@@ -70,6 +77,20 @@ class Aligner:
         whole = next((form for form in forms if self._alphabet.issuperset(form)), None)
         parts = ("".join(character for character in form if character in self._alphabet) for form in forms)
         return (max(parts, key=len) if whole is None else whole).strip()
+
+
+def _share_gap(timed: list[Word], unplaced: list[int], until: float) -> None:
+    """Spread the `unplaced` words over the time before `until`, next to whichever placed word they follow."""
+    if not unplaced:
+        return
+    start, first = timed[unplaced[0]].start, unplaced[0]
+    each = min(max(0.0, until - start) / len(unplaced), _MOST_UNPLACED_SECONDS)
+    if not any(word.confidence for word in timed):
+        start = until - each * len(unplaced)
+    for index in range(first, len(timed)):
+        end = start + each * (index in unplaced)
+        timed[index], start = replace(timed[index], start=round(start, 3), end=round(end, 3)), end
+    unplaced.clear()
 
 
 def cut(

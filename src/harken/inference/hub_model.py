@@ -13,10 +13,19 @@ from harken.text.tokenizers.character import CharacterTokenizer
 def describe_hub_model(source: str) -> tuple[Architecture, Tokenizer]:
     encoder = PretrainedEncoderSpec(source=source, window="full").pinned()
     if encoder.read("AutoConfig").model_type == "whisper":
-        return Architecture(encoder=encoder, model=WhisperSpec()), own_tokenizer(encoder, None)
+        return Architecture(encoder=encoder, model=_whisper_as_saved(encoder)), own_tokenizer(encoder, None)
     if pieces := encoder.head_pieces():
         return Architecture(encoder=encoder, model=CtcSpec()), CharacterTokenizer(pieces)
     raise HarkenError(
         f"{source} is neither Whisper nor fine-tuned with CTC, so it cannot write text. If it is a speech "
         f"encoder, train it first: harken train recipe=finetune_ctc encoder={source} data.train=PATH"
+    )
+
+
+def _whisper_as_saved(source: PretrainedEncoderSpec) -> WhisperSpec:
+    """A fine-tuned model may have its language and task in its generation config."""
+    config = source.read("GenerationConfig")
+    language = getattr(config, "language", None)
+    return WhisperSpec(
+        language=language and language.strip("<|>"), task=getattr(config, "task", None) or "transcribe"
     )

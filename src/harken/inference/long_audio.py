@@ -1,14 +1,18 @@
 """Recordings of any length, in memory that does not grow with it."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harken.audio.idle import mark_idle
 from harken.audio.pauses import overlapping_windows, split_at_pauses
+from harken.data.clips import InputFormat
 from harken.decoding.ctc_beam import decode_ctc
+from harken.decoding.hypothesis import Hypothesis
 from harken.decoding.search import Search
 from harken.inference.batching import run_batched, search_batched
 from harken.inference.stitching import split_between_words, stitch
@@ -19,10 +23,13 @@ from harken.text.tokenizers import Tokenizer
 
 _STRETCH = 1.5  # A clip up to this many windows long is heard whole.
 _OVERLAP = 0.2
+_IDLE_LOG_PROBABILITY = -30.0
 
 
 class LongAudio:
-    def __init__(self, model: Model, batch_seconds: float) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, batch_seconds: float) -> None:
+        self._tokenizer, self._frame_seconds = tokenizer, model.encoder.frame_seconds
+        self._input_format = InputFormat(model.encoder.sample_rate, model.encoder.feature_dim)
         self._model, self._batch_seconds = model, batch_seconds
         self._rate = model.encoder.sample_rate
         window, limit = round(float(model.window_seconds) * self._rate), model.max_samples
@@ -32,29 +39,67 @@ class LongAudio:
             int(self.whole_length / _STRETCH) if model.ctc_alone else min(window, self.whole_length)
         )
 
-    def search(
-        self, blocks: Iterable[np.ndarray], search: Search, tokenizer: Tokenizer, language: str | None
-    ) -> Iterator[Piece]:
+    def read_start(self, blocks: Iterator[np.ndarray]) -> np.ndarray:
+        """The whole clip, or enough of it to show that it is longer than `whole_length`."""
+        taken, length = [], 0
+        while length <= self.whole_length and (block := next(blocks, None)) is not None:
+            taken.append(block)
+            length += len(block)
+        return taken[0] if len(taken) == 1 else np.concatenate([self._input_format.silence(0), *taken])
+
+    def search(self, blocks: Iterable[np.ndarray], search: Search, language: str | None) -> Iterator[Piece]:
         if self._model.ctc_alone:
-            frame_seconds = self._model.encoder.frame_seconds
-            length = round(self._window / self._rate / frame_seconds)
-            for frames in split_between_words(self.log_probs(blocks), tokenizer.pieces, length):
-                (hypotheses,) = decode_ctc(Padded.from_rows([frames]), search, tokenizer.pieces)
-                yield Piece(len(frames) * frame_seconds, hypotheses)
+            for frames in split_between_words(
+                self.log_probs(blocks), self._tokenizer.pieces, self._frame_seconds, self._window / self._rate
+            ):
+                (hypotheses,) = decode_ctc(Padded.from_rows([frames]), search, self._tokenizer.pieces)
+                yield Piece(len(frames) * self._frame_seconds, hypotheses)
             return
-        for clips in self._batches(split_at_pauses(blocks, self._rate, self._window)):
-            lists = search_batched(self._model, clips, [language] * len(clips), search, self._batch_seconds)
-            yield from (
-                Piece(len(clip) / self._rate, found) for clip, found in zip(clips, lists, strict=True)
-            )
+        for idle, stretch in self._stretches(blocks):
+            if idle:
+                yield Piece(sum(map(len, stretch)) / self._rate, [Hypothesis((), 0.0)])
+                continue
+            for clips in self._batches(split_at_pauses(stretch, self._rate, self._window)):
+                lists = search_batched(
+                    self._model, clips, [language] * len(clips), search, self._batch_seconds
+                )
+                yield from (
+                    Piece(len(clip) / self._rate, found) for clip, found in zip(clips, lists, strict=True)
+                )
 
     def log_probs(self, blocks: Iterable[np.ndarray]) -> Iterator[Tensor]:
-        """CTC's frames for the whole recording, on the host, a window's worth at a time."""
-        frame_length = round(self._model.encoder.frame_seconds * self._rate)
+        """CTC's frames for the whole recording, on the host, at most a window's worth at a time."""
+        blocks = iter(blocks)
+        if len(start := self.read_start(blocks)) <= self.whole_length:
+            yield from self._ctc_frames([start])
+            return
+        frame_length = round(self._frame_seconds * self._rate)
         window = min(self._window, int(self.whole_length / _STRETCH))
         hop = max(1, int((1 - _OVERLAP) * window / frame_length))
-        batches = self._batches(overlapping_windows(blocks, window, hop * frame_length))
-        return stitch((frames for clips in batches for frames in self._ctc_frames(clips)), hop)
+        blank = torch.full((len(self._tokenizer.pieces) + 1,), _IDLE_LOG_PROBABILITY)
+        blank[-1], num_frames, num_samples = 0.0, 0, 0
+
+        def counted(stretch: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+            nonlocal num_samples
+            for block in stretch:
+                num_samples += len(block)
+                yield block
+
+        for idle, stretch in self._stretches(chain([start], blocks)):
+            if idle:  # Counting from the start also makes up for the frames that rounding has lost.
+                for _ in counted(stretch):
+                    yield blank.repeat(count := max(0, num_samples // frame_length - num_frames), 1)
+                    num_frames += count
+                continue
+            batches = self._batches(overlapping_windows(counted(stretch), window, hop * frame_length))
+            for frames in stitch((frames for clips in batches for frames in self._ctc_frames(clips)), hop):
+                num_frames += len(frames)
+                yield frames
+
+    def _stretches(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np.ndarray]]]:
+        """Those with something to hear, and the idle ones between them."""
+        for idle, marked in groupby(mark_idle(blocks, self._rate), key=itemgetter(0)):
+            yield idle, map(itemgetter(1), marked)
 
     def _ctc_frames(self, clips: list[np.ndarray]) -> list[Tensor]:
         def run(inputs: Padded, _rows: list[int]) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Self
 
 import safetensors.torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from harken.errors import HarkenError
 from harken.files import expand_home, replacing
@@ -52,14 +53,11 @@ class SavedModel:
 
     def restore(self, folder: Path) -> None:
         """Read the weights of a model folder with this architecture."""
+        weights, expected = read_weights(folder)
         try:
-            load_exactly(self.model, safetensors.torch.load_file(folder / _WEIGHTS), own_state(self.model))
-        except (OSError, ValueError, SafetensorError) as error:
-            raise HarkenError(
-                f"{folder / _WEIGHTS} is damaged, or does not belong with {_DESCRIPTION} and the tokenizer: "
-                f"{error}\nCopy the whole model folder again."
-            ) from None
-        _, expected = _read_description(folder / _DESCRIPTION)
+            load_exactly(self.model, weights, own_state(self.model))
+        except ValueError as error:
+            raise _damaged(folder, error) from None
         if expected and fingerprint(borrowed_state(self.model)) != expected:
             raise HarkenError(
                 f"The pretrained weights that {folder / _DESCRIPTION} names are not those that the model was "
@@ -80,6 +78,21 @@ def describe(name: str | os.PathLike[str]) -> tuple[Architecture, Tokenizer]:
     raise HarkenError(
         f"{path} {fault}. Give a run folder, such as runs/ctc_conformer/demo, a model folder, or a name on "
         "the Hugging Face hub, such as openai/whisper-tiny."
+    )
+
+
+def read_weights(folder: Path) -> tuple[dict[str, Tensor], str | None]:
+    """Those that the folder holds, and the fingerprint of any that it only names."""
+    try:
+        return safetensors.torch.load_file(folder / _WEIGHTS), _read_description(folder / _DESCRIPTION)[1]
+    except (OSError, SafetensorError) as error:
+        raise _damaged(folder, error) from None
+
+
+def _damaged(folder: Path, cause: Exception) -> HarkenError:
+    return HarkenError(
+        f"{folder / _WEIGHTS} is damaged, or does not belong with {_DESCRIPTION} and the tokenizer: "
+        f"{cause}\nCopy the whole model folder again."
     )
 
 

@@ -30,6 +30,7 @@ Clip = np.ndarray | Iterable[np.ndarray]
 
 BATCH_SECONDS = 120.0
 _BATCHES_SORTED_TOGETHER = 8
+_LARGE_MODEL = 10**9  # Anything smaller decodes in fp32.
 
 
 class Recognizer:
@@ -46,7 +47,7 @@ class Recognizer:
         chosen, settings = _choose_device(device), Search.parse(search)
         saved = SavedModel.load(name)
         if chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-            store_frozen_in_bf16(saved.model)
+            store_frozen_in_bf16(saved.model, least=_LARGE_MODEL)
         return cls(saved.model.to(chosen), saved.tokenizer, settings)
 
     def add_timestamps_if_possible(self) -> None:
@@ -71,12 +72,12 @@ class Recognizer:
         """Transcribe clips in order, holding a few batches at a time."""
         if not 0 < batch_seconds < math.inf:
             raise HarkenError(f"The batch's seconds must be a positive number, not {batch_seconds}.")
-        long_audio, rate = LongAudio(self.model, batch_seconds), self.input_format.sample_rate
+        long_audio, rate = LongAudio(self.model, self.tokenizer, batch_seconds), self.input_format.sample_rate
         waiting: list[tuple[np.ndarray, str | None]] = []
         seconds = 0.0
         for clip, language in zip(clips, languages or repeat(None), strict=False):
             blocks = iter([clip] if isinstance(clip, np.ndarray) else clip)
-            start = self._read_past(blocks, long_audio.whole_length)
+            start = long_audio.read_start(blocks)
             if is_short := len(start) <= long_audio.whole_length:
                 waiting.append((start, language))
             seconds += len(start) / rate
@@ -84,30 +85,21 @@ class Recognizer:
                 yield from self._transcribe_short(waiting, batch_seconds)
                 waiting, seconds = [], 0.0
             if not is_short:
-                yield self._assemble(
-                    long_audio.search(chain([start], blocks), self.search, self.tokenizer, language)
-                )
+                yield self._assemble(long_audio.search(chain([start], blocks), self.search, language))
         yield from self._transcribe_short(waiting, batch_seconds)
 
     def _transcribe_short(
         self, waiting: list[tuple[np.ndarray, str | None]], batch_seconds: float
     ) -> Iterator[Transcription]:
         clips, languages = [clip for clip, _ in waiting], [language for _, language in waiting]
-        lists = search_batched(self.model, clips, languages, self.search, batch_seconds)
+        # Some hypotheses may spell the same text, so a list is taken from the whole beam.
+        search = self.search.model_copy(update={"nbest": self.search.beam if self.search.nbest > 1 else 1})
+        lists = search_batched(self.model, clips, languages, search, batch_seconds)
         for clip, hypotheses in zip(clips, lists, strict=True):
             yield self._assemble([Piece(len(clip) / self.input_format.sample_rate, hypotheses)])
 
     def _assemble(self, pieces: Iterable[Piece]) -> Transcription:
         return assemble(pieces, self.tokenizer, self.model.encoder.frame_seconds, self.search.nbest)
-
-    def _read_past(self, blocks: Iterator[np.ndarray], length: int) -> np.ndarray:
-        """The whole clip, or enough of it to show that it is longer than `length`."""
-        taken = []
-        for block in blocks:
-            taken.append(block)
-            if (length := length - len(block)) < 0:
-                break
-        return taken[0] if len(taken) == 1 else np.concatenate([self.input_format.silence(0), *taken])
 
     def _read(self, item: Audio, index: int, sample_rate: int | None) -> Clip:
         if isinstance(item, str | os.PathLike):

@@ -1,6 +1,7 @@
 """Joins CTC's output for overlapping windows into one stream, and cuts that between words."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 from harken.text.writing import is_unspaced
 
 _JOIN_FRAMES = 5
+_PAUSE_SECONDS = 1.0
 
 
 def stitch(windows: Iterable[Tensor], hop: int) -> Iterator[Tensor]:
@@ -36,31 +38,38 @@ def stitch(windows: Iterable[Tensor], hop: int) -> Iterator[Tensor]:
         yield previous[done:]
 
 
-def split_between_words(stream: Iterable[Tensor], pieces: Sequence[str], length: int) -> Iterator[Tensor]:
-    """Stretches of about `length` frames, each cut in the longest silence before a word."""
-    starts_word = torch.tensor([piece.startswith(" ") or is_unspaced(piece[0]) for piece in pieces])
+def split_between_words(
+    stream: Iterable[Tensor], pieces: Sequence[str], frame_seconds: float, seconds: float
+) -> Iterator[Tensor]:
+    """Stretches of up to about `seconds`. A pause always ends one, as models write no space there."""
+    starts_word = [piece.startswith(" ") or is_unspaced(piece[0]) for piece in pieces]
+    length, pause = round(seconds / frame_seconds), max(2, round(_PAUSE_SECONDS / frame_seconds))
     held = None
     for frames in stream:
         held = frames if held is None else torch.cat([held, frames])
-        while len(held) > 1.5 * length:
-            cut = _longest_gap(held, starts_word, length // 2)
-            if cut is None and len(held) < 4 * length:
-                break
-            cut = cut or length
+        while cut := _next_cut(held.argmax(-1).tolist(), starts_word, length, pause):
             yield held[:cut]
             held = held[cut:]
     if held is not None:
         yield held
 
 
-def _longest_gap(frames: Tensor, starts_word: Tensor, first: int) -> int | None:
-    best = frames.argmax(-1)
-    spoken = (best < len(starts_word)).nonzero()[:, 0]
-    before, after = spoken[:-1], spoken[1:]
-    usable = (
-        starts_word[best[after]] & (after > first) & ((after - before > 1) | (best[after] != best[before]))
-    )
-    if not usable.any():
+def _next_cut(classes: list[int], starts_word: list[bool], length: int, pause: int) -> int | None:
+    spoken = [frame for frame, best in enumerate(classes) if best < len(starts_word)]
+    gaps = [
+        (a, b) for a, b in pairwise(spoken) if (b > a + 1 or classes[a] != classes[b]) and a < 1.5 * length
+    ]
+    if long_gap := next(((a, b) for a, b in gaps if b - a > pause), None):
+        return long_gap[0] + 1 + pause // 2
+    if len(classes) <= 1.5 * length:
         return None
-    chosen = int(((after - before) * usable).argmax())
-    return max(int(before[chosen] + after[chosen] + 1) // 2, first)
+    if not spoken or spoken[0] > length // 2:
+        return (spoken[0] if spoken else len(classes)) - min(pause, length // 4)
+    if len(classes) - spoken[-1] > pause:
+        return spoken[-1] + 1 + pause // 2
+    late = [(a, b) for a, b in gaps if b > length // 2]
+    choices = [(a, b) for a, b in late if starts_word[classes[b]]]
+    if not choices and len(classes) < 4 * length:
+        return None
+    before, after = max(choices or late or [(length, length)], key=lambda gap: gap[1] - gap[0])
+    return (before + after + 1) // 2

@@ -69,7 +69,10 @@ def assemble(
         longer = [
             Alternative(join_texts([a.text, b.text]), a.score + b.score) for a in joined for b in endings
         ]
-        joined = sorted(longer, key=lambda alternative: -alternative.score)[:nbest]
+        distinct: dict[str, Alternative] = {}  # Different tokens can spell one text.
+        for alternative in sorted(longer, key=lambda alternative: -alternative.score):
+            distinct.setdefault(alternative.text, alternative)
+        joined = list(distinct.values())[:nbest]
         best = hypotheses[0]
         flags.update(best.flags)
         segments.append(Segment(endings[0].text, round(start, 3), round(start + seconds, 3)))

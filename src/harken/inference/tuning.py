@@ -62,6 +62,6 @@ def tune_lm(
 
 
 def _heard_once(recognizer: Recognizer, clips: Clips, batch_seconds: float) -> list[Padded]:
-    audio = LongAudio(recognizer.model, batch_seconds)
+    audio = LongAudio(recognizer.model, recognizer.tokenizer, batch_seconds)
     rows = (torch.cat(list(audio.log_probs([clips.read(row)]))) for row in range(len(clips.corpus)))
     return [Padded.from_rows([row]) for row in rows]

@@ -19,6 +19,6 @@ class Architecture(Spec):
 
     def build(self, tokenizer: Tokenizer) -> Model:
         encoder = self.encoder.build()
-        if not self.encoder.trains:
+        if self.encoder.frozen:
             encoder.requires_grad_(False)
         return self.model.build(encoder, tokenizer)

@@ -160,8 +160,8 @@ class ModelSpec(Spec, ABC):
     @abstractmethod
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> Model: ...
 
-    def settled(self) -> Self:
-        """The same model, with what must never change between training and use written into its settings."""
+    def settled(self, before: "ModelSpec | None") -> Self:
+        """With what must never change written into the settings. `before` are those of a run that resumes."""
         return self
 
     def make_tokenizer(

@@ -105,5 +105,6 @@ class CtcHead(nn.Linear):
         return Rejection(
             "text_too_long",
             f"The text needs {needed} frames, but the audio gives {num_frames}. Check that the two belong "
-            "together, lower encoder.subsampling.factor, or raise tokenizer.vocab_size.",
+            "together, use fewer tokens with tokenizer=bpe and a higher tokenizer.vocab_size, or, "
+            "from scratch, lower encoder.subsampling.factor.",
         )

@@ -17,6 +17,7 @@ from harken.decoding.ctc_prefix import CtcPrefixScorer
 from harken.decoding.hypothesis import NBest
 from harken.decoding.search import CTC_SETTINGS, Method, Search
 from harken.encoders import Encoder
+from harken.errors import HarkenError
 from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection, SpeechFacts
 from harken.models.ctc import CtcHead
 from harken.models.output_cap import OutputCap
@@ -77,9 +78,15 @@ class CtcAttentionModel(Model):
                     "decoding with an LM or hot words",
                     [m for m in methods if m in ("rescore", "ctc")],
                 )
-        search = search.over(self.spec.search)
+        if search.method in ("ctc", "attention") and search.ctc_weight is not None:
+            raise HarkenError(
+                f"The '{search.method}' search has no ctc_weight. Leave it out, or choose 'joint'."
+            )
+        search = search.over(self.spec.search).over(Search(method=methods[0]))
         search.require_only(model, methods, settings)
-        return search.over(Search(method=methods[0], ctc_weight=self.spec.ctc_weight))
+        if search.method in ("ctc", "attention"):
+            return search.model_copy(update={"ctc_weight": None})
+        return search.over(Search(ctc_weight=self.spec.ctc_weight))
 
     def ctc_log_probs(self, inputs: Padded) -> Padded:
         return self.head.log_probs(self.encoder(inputs)) if self.head else super().ctc_log_probs(inputs)
@@ -99,7 +106,6 @@ class CtcAttentionModel(Model):
                 hypotheses[: search.nbest] for hypotheses in rescore(self.decoder, frames, lists, weight)
             ]
         else:
-            weight *= search.method == "joint"
             both = Mixture(
                 (weight, CtcPrefixScorer(log_probs)), (1 - weight, AttentionScorer(self.decoder, frames))
             )

@@ -20,6 +20,8 @@ class Head:
 
 def shared_rows(new: Sequence[str], old: Sequence[str]) -> dict[int, int]:
     """The old id of each new piece that has one. Failing an exact match, another case counts."""
+    if list(new) == list(old):  # A pretrained vocabulary may have two rows for one piece.
+        return {index: index for index in range(len(new))}
     exact = {piece: index for index, piece in enumerate(old)}
     folded = {piece.lower(): index for index, piece in enumerate(old)}
     found = {index: exact.get(piece, folded.get(piece.lower())) for index, piece in enumerate(new)}

@@ -33,10 +33,21 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def store_frozen_in_bf16(module: nn.Module) -> None:
-    """Halve the pretrained matrices that will not train. Under autocast they are used in bf16 anyway."""
-    for weight in borrowed_state(module).values():
-        if weight.ndim > 1:
+def plain_name(name: str) -> str:
+    """What a weight is called without LoRA, which wraps the layers that it adapts."""
+    return name.replace(".base_layer", "")
+
+
+def store_frozen_in_bf16(module: nn.Module, least: int = 0) -> None:
+    """Halve the frozen pretrained matrices, if they are most of the model and hold `least` values or more.
+
+    Under autocast they are used in bf16 anyway. A table of positions is not: it is added to the states.
+    """
+    frozen = {w for name, w in borrowed_state(module).items() if w.ndim > 1 and "embed_positions" not in name}
+    if sum(weight.numel() for weight in frozen) >= max(
+        least, sum(w.numel() for w in module.parameters()) / 2
+    ):
+        for weight in frozen:
             weight.data = weight.data.bfloat16()
 
 
@@ -71,7 +82,7 @@ def own_state(module: nn.Module) -> dict[str, Tensor]:
 def fingerprint(state: Mapping[str, Tensor]) -> str:
     """Tells sets of weights apart. It samples each, in bf16, so it is quick and survives that cast."""
     digest = hashlib.sha256()
-    for name in sorted(state):
+    for name in sorted(state, key=plain_name):
         values = state[name].detach().flatten()
         sample = values[:: max(1, len(values) // _SAMPLES)].bfloat16().float().cpu()
         digest.update(str(tuple(state[name].shape)).encode() + sample.numpy().tobytes())

@@ -78,10 +78,21 @@ class Pretrained(Spec):
         return model
 
 
-def pin_sources(spec: S) -> S:
-    """`spec` with every pretrained part in it downloaded and pinned."""
-    parts = {name: pin_sources(part) for name, part in spec if isinstance(part, Spec)}
-    return (spec.pinned() if isinstance(spec, Pretrained) else spec).model_copy(update=parts)
+def pin_sources(spec: S, before: Spec | None = None) -> S:
+    """`spec` with every pretrained part downloaded and pinned, to the commits of `before` if given."""
+    parts = {
+        name: pin_sources(part, getattr(before, name, None)) for name, part in spec if isinstance(part, Spec)
+    }
+    if not isinstance(spec, Pretrained):
+        return spec.model_copy(update=parts)
+    revision = spec.revision
+    if isinstance(before, Pretrained) and before.source == spec.source and not _is_commit(revision):
+        revision = before.revision
+    return spec.model_copy(update=parts | {"revision": revision}).pinned()
+
+
+def _is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
 @cache

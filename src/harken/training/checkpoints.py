@@ -1,8 +1,6 @@
 """Resume checkpoints: written whole or not at all, by steps, by time, and on a signal."""
 
 import logging
-import signal
-import threading
 import time
 import zipfile
 from pathlib import Path
@@ -12,25 +10,25 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from harken import ranks
 from harken.errors import HarkenError
 from harken.files import replacing
 from harken.training.callback import StepCallback
 from harken.training.module import SpeechModule
+from harken.training.signals import Signals
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Checkpoints(StepCallback):
-    def __init__(self, folder: Path, started: float) -> None:
+    def __init__(self, folder: Path, started: float, signals: Signals) -> None:
         """`started` is the `time.monotonic()` at which the command began."""
         self._folder, self._started = folder, started
         self._saved_at = time.monotonic()
         self._earlier_seconds = 0.0
-        self._old_handlers: dict[int, Any] = {}
-        self._signal = 0
+        self._signals = signals
         self.stopped_by = 0
         """The signal that ended training early, or 0."""
 
@@ -44,14 +42,11 @@ class Checkpoints(StepCallback):
             spec.every_minutes is not None and time.monotonic() - self._saved_at >= 60 * spec.every_minutes
         )
         # Clocks and signals differ between ranks, and all must act alike.
-        flags = torch.tensor([overdue, self._signal], dtype=torch.int32)
-        if trainer.world_size > 1:
-            flags = trainer.strategy.reduce(flags.to(module.device), reduce_op="max")
-        overdue, self.stopped_by = flags.tolist()
+        any_overdue, self.stopped_by = ranks.highest(overdue, self._signals.received)
         if self.stopped_by:
             trainer.should_stop = True
         if (
-            overdue
+            any_overdue
             or self.stopped_by
             or step == module.max_steps
             or (spec.every_steps and step % spec.every_steps == 0)
@@ -61,16 +56,6 @@ class Checkpoints(StepCallback):
             if trainer.is_global_zero:
                 for old in list_checkpoints(self._folder)[: -spec.keep]:
                     old.unlink()
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._old_handlers = {number: signal.signal(number, self._note_signal) for number in _SIGNALS}
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore_handlers()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._restore_handlers()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -82,14 +67,6 @@ class Checkpoints(StepCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._earlier_seconds = state_dict["train_seconds"]
-
-    def _note_signal(self, number: int, _frame: Any) -> None:
-        self._signal = number
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
-
-    def _restore_handlers(self) -> None:
-        while self._old_handlers:
-            signal.signal(*self._old_handlers.popitem())
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

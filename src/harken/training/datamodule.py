@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from harken.data.loading import Share
 from harken.training.module import SpeechModule
+from harken.training.signals import STOP_SIGNALS
 
 
 class SpeechData(LightningDataModule):
@@ -42,4 +43,5 @@ def _leave_signals_to_the_trainer(_worker: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the step in hand must finish."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS - {signal.SIGTERM}:  # The loader itself ends its workers with that one.
+        signal.signal(number, signal.SIG_IGN)

@@ -121,10 +121,10 @@ class Experiment(Spec):
     def skips_weights(self) -> bool:
         return self.encoder.skips_weights or self.model.skips_weights or self.schedule.has_first_stage
 
-    def pinned(self) -> Self:
-        """With its pretrained parts downloaded, and fixed to the versions that they have now."""
-        pinned = pin_sources(self)
-        return pinned.model_copy(update={"model": pinned.model.settled()})
+    def pinned(self, before: "Experiment | None") -> Self:
+        """With its pretrained parts fixed to the versions that they have now, or had when the run began."""
+        pinned = pin_sources(self, before)
+        return pinned.model_copy(update={"model": pinned.model.settled(before.model if before else None)})
 
     @property
     def architecture(self) -> Architecture:

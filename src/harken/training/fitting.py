@@ -16,12 +16,12 @@ from harken.training.checkpoints import Checkpoints
 from harken.training.datamodule import SpeechData
 from harken.training.experiment import Experiment
 from harken.training.health import Health
-from harken.training.launch import requeue_if_asked
 from harken.training.module import SpeechModule
 from harken.training.preparation import Prepared
 from harken.training.progress import Reporter
 from harken.training.rehearsal import Rehearsal
 from harken.training.run_folder import RunFolder
+from harken.training.signals import Signals
 from harken.training.validation import Evaluation, Validation
 from harken.training.watchdog import Watchdog
 from harken.training.weight_report import describe_weights
@@ -47,16 +47,25 @@ class Fitting:
         health = Health()
         averaging = Averaging(experiment.averaging.share)
         validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
-        checkpoints = Checkpoints(folder.checkpoints, started)
+        signals = Signals()
+        checkpoints = Checkpoints(folder.checkpoints, started, signals)
         rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation)
         # In this order, a checkpoint holds all that the others made of its step.
-        module.callbacks = [rehearsal, watchdog, health, averaging, validation, reporter, checkpoints]
+        module.callbacks = [
+            signals,
+            rehearsal,
+            watchdog,
+            health,
+            averaging,
+            validation,
+            reporter,
+            checkpoints,
+        ]
         trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
         if checkpoints.stopped_by:
             if not trainer.is_global_zero:
                 return  # Lightning would take any other exit for a crash, and kill the first process.
             log.info(f"Stopped and saved at step {module.steps_done:,}. The same command resumes the run.")
-            requeue_if_asked(checkpoints.stopped_by)
             raise Interrupted(checkpoints.stopped_by)
 
         validation.restore_best()

@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from harken.errors import HarkenError, RankLost
+from harken.errors import HarkenError, Interrupted, RankLost
 from harken.training.experiment import TrainerSpec
 
 log = logging.getLogger(__name__)
@@ -94,11 +94,16 @@ def explaining_lost_ranks() -> Iterator[None]:
         ) from None
 
 
-def requeue_if_asked(signal_number: int) -> None:
+@contextmanager
+def requeueing_if_asked() -> Iterator[None]:
     """SLURM sends SIGUSR1 ahead of a job's time limit, if the job script asks it to."""
-    if signal_number == getattr(signal, "SIGUSR1", None) and (job := os.environ.get("SLURM_JOB_ID")):
-        log.info(f"Asking SLURM to requeue job {job}.")
-        try:
-            subprocess.run(["scontrol", "requeue", job], check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            log.warning(f"The job was not requeued: {error}. Submit it again, and it resumes.")
+    try:
+        yield
+    except Interrupted as interruption:
+        if (job := os.environ.get("SLURM_JOB_ID")) and interruption.signal_number == signal.SIGUSR1:
+            log.info(f"Asking SLURM to requeue job {job}.")
+            try:
+                subprocess.run(["scontrol", "requeue", job], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                log.warning(f"The job was not requeued: {error}. Submit it again, and it resumes.")
+        raise

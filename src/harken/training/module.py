@@ -114,7 +114,7 @@ class SpeechModule(LightningModule):
         counts = torch.tensor([count, share.seconds, len(share.unreadable)]).to(
             self.device, non_blocking=True
         )
-        self._totals = self.trainer.strategy.reduce(torch.cat([sums, counts]), reduce_op="sum")
+        self._totals = ranks.total(torch.cat([sums, counts]))
         optimizer: Any = self.optimizers()
         with self._full_precision():
             optimizer.step()
@@ -129,7 +129,7 @@ class SpeechModule(LightningModule):
             group["lr"] = lr * group["lr_factor"]
         grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = total_norm(grads)
-        totals = torch.cat([self._totals, norm[None]]).tolist()  # The one wait for the device in a step.
+        totals = torch.cat([self._totals, norm[None]]).tolist()
         loss_sum, blanks, frames, count, seconds, num_unreadable, raw_norm = totals
         count = max(count, 1)  # A step may hold nothing but empty transcripts.
         scale = self._loss_divisor * self.trainer.world_size / count
@@ -181,7 +181,7 @@ class SpeechModule(LightningModule):
 
     def _weighted_batches(self, share: Share) -> list[tuple[Batch, float]]:
         """Sharded ranks gather weights for each batch, so all must run the same number."""
-        num_extra = max(ranks.gather([len(share.batches)])) - len(share.batches) if self.is_sharded else 0
+        num_extra = ranks.highest(len(share.batches))[0] - len(share.batches) if self.is_sharded else 0
         extra = [(self.loader.stand_in().to(self.device), 0.0) for _ in range(num_extra)]
         return [*((batch, share.weight) for batch in share.batches), *extra]
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +27,11 @@ from harken.text.tokenizers import Tokenizer, load_tokenizer
 from harken.training.experiment import Experiment
 from harken.training.inheritance import inherit_tokenizer, inherit_weights
 from harken.training.run_folder import RunFolder
+from harken.training.weight_report import require_no_frozen_noise
 
 log = logging.getLogger(__name__)
 
+_HEAD_START_SECONDS = 30  # For the first rank, whose notices are the ones that reach the log.
 _SAFE_DEVICE_SECONDS = 100.0  # Where running out of memory cannot be survived: on a CPU, and under FSDP.
 
 
@@ -76,7 +79,7 @@ def prepare(
     experiment: Experiment, sets: Sets, folder: RunFolder, cache_bytes: float, *, writes: bool
 ) -> Prepared:
     corpus = join(sets.train)
-    saved, screening = _fit_once(experiment, corpus, folder.prepared)
+    saved, screening = _fit_once(experiment, corpus, folder.prepared, writes)
     usable = np.ones(len(corpus), bool)
     usable[list(screening.rejected)] = False
     left_out = sets.left_out | {"train": [*sets.left_out["train"], *screening.left_out(corpus).values()]}
@@ -87,6 +90,7 @@ def prepare(
 
     model, num_tokens = saved.model, screening.num_tokens[usable]
     inherit_weights(experiment, saved)
+    require_no_frozen_noise(model)
     top_token_rate = float(np.quantile(num_tokens / corpus.seconds[usable], 0.999))
     model.observe(SpeechFacts(screening.token_ids, top_token_rate, float(corpus.seconds[usable].max())))
     _require_languages(saved, experiment, corpus, join(sets.dev), *sets.test.values())
@@ -139,8 +143,10 @@ def _input_format(saved: SavedModel) -> InputFormat:
     return InputFormat(saved.model.encoder.sample_rate, saved.model.encoder.feature_dim)
 
 
-def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[SavedModel, Screening]:
-    """The first process to arrive does the work. Other ranks, and a resumed run, read its result."""
+def _fit_once(
+    experiment: Experiment, corpus: Corpus, store: Path, leads: bool
+) -> tuple[SavedModel, Screening]:
+    """One process does the work. Other ranks, and a resumed run, read its result."""
     data = experiment.data
     specs = (
         experiment.tokenizer,
@@ -152,6 +158,9 @@ def _fit_once(experiment: Experiment, corpus: Corpus, store: Path) -> tuple[Save
     settings = repr((specs, experiment.augment.speeds, data.min_seconds, data.max_seconds))
     store.mkdir(parents=True, exist_ok=True)
     folder = store / hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
+    deadline = time.monotonic() + _HEAD_START_SECONDS
+    while not (leads or folder.exists() or time.monotonic() > deadline):
+        time.sleep(0.05)
     with filelock.FileLock(store / ".lock"):
         if not folder.exists():
             saved, screening = fit_to_corpus(experiment, corpus)

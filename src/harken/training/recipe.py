@@ -1,7 +1,7 @@
 """A recipe with the user's overrides, and its resolution against a corpus."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harken.errors import HarkenError, suggest
 from harken.nn.features import FeaturesSpec
@@ -10,7 +10,7 @@ from harken.training import auto
 from harken.training.auto import CorpusFacts, Pace
 from harken.training.experiment import Experiment
 from harken.training.inheritance import inherit_settings
-from harken.training.settings import Settings, lookup, merge
+from harken.training.settings import Settings, is_overridden, lookup, merge
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ class Recipe:
     """Plain values. Some may be `auto`, and `sizes` holds the defaults that each size brings."""
     own_length: Settings | None = None
     """The recipe's `max_steps` and `max_epochs`, if the user changed them and left the warm-up alone."""
+    overridden: frozenset[str] = frozenset()
+    """The settings and groups that the command line names."""
 
     def resolve(self, facts: CorpusFacts) -> Experiment:
         settings = dict(self.settings)
@@ -32,11 +34,24 @@ class Recipe:
             settings["size"] = auto.size(facts)
         if sizes and (size := str(settings.get("size"))) not in sizes:
             raise HarkenError(f"There is no size '{size}'. {suggest(size, ['auto', *sizes])}")
-        settings = merge(sizes.get(settings.get("size"), {}), inherit_settings(settings))
+        settings = merge(sizes.get(settings.get("size"), {}), inherit_settings(settings, self.overridden))
+        settings = self._suit_pretrained_encoder(settings)
         rules = dict(settings.pop("pace", None) or {})
         adapting = rules.pop("adapting", None) or {}
         pace = Pace.parse(rules | adapting if facts.adapting else rules, "pace")
         return Experiment.parse(_fill_autos(settings, facts, pace))
+
+    def _suit_pretrained_encoder(self, settings: Settings) -> Settings:
+        """A recipe made for training from scratch has a rate that would wipe out what the encoder knows."""
+        factor = settings.pop("pretrained_lr_factor", None)
+        if factor and lookup(settings, "encoder.kind") == "pretrained":
+            settings = merge({"optimizer": {"lr_factors": {"encoder": factor}}}, settings)
+        asks_for_lora = is_overridden("encoder.lora", self.overridden) and lookup(
+            settings, "encoder.lora"
+        ) not in (None, False)
+        if asks_for_lora and "encoder.frozen" not in self.overridden:
+            settings = merge(settings, {"encoder": {"frozen": False}})
+        return settings
 
     def fix_length(
         self, experiment: Experiment, facts: CorpusFacts, steps_per_epoch: int, first_stage: int | None
@@ -46,7 +61,7 @@ class Recipe:
         `first_stage` is the one that a resumed run began with. Extending the run must not bring it back.
         """
         schedule, max_steps = experiment.schedule, self.resolve(facts).trainer.steps(steps_per_epoch)
-        own = Recipe(merge(self.settings, {"trainer": self.own_length or {}})).resolve(facts)
+        own = replace(self, settings=merge(self.settings, {"trainer": self.own_length or {}})).resolve(facts)
         own_steps = own.trainer.steps(steps_per_epoch)
         if first_stage is None or first_stage >= max_steps:
             first_stage = schedule.first_stage(max_steps)

@@ -108,7 +108,7 @@ class Rehearsal(Callback):
         score([Transcript(row.id, row.text, result.text) for row, result in pairs], spec.normalizer)
 
     def _save_and_reload(self) -> None:
-        with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self._folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix=".rehearsal-", suffix=".draft", dir=self._folder) as scratch:
             folder, model = Path(scratch, "model"), self._saved.model
             self._saved.save(folder)
             before = {name: value.cpu().clone() for name, value in own_state(model).items()}

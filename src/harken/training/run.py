@@ -2,13 +2,14 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
 
+from harken.data import snapshot
 from harken.data.sets import Sets, join, read_sets
 from harken.data.utterance import Utterance
 from harken.pretrained.source import pin_sources
@@ -16,10 +17,11 @@ from harken.training.auto import CorpusFacts
 from harken.training.datamodule import count_workers
 from harken.training.fitting import Fitting
 from harken.training.hardware import build_trainer, keep_freed_memory
-from harken.training.launch import explaining_lost_ranks
+from harken.training.launch import explaining_lost_ranks, requeueing_if_asked
 from harken.training.preparation import prepare
 from harken.training.recipe import Recipe
 from harken.training.run_folder import RunFolder
+from harken.training.signals import interruptible
 from harken.training.weight_report import is_all_loaded
 
 log = logging.getLogger(__name__)
@@ -42,16 +44,21 @@ def train(recipe: Recipe, started: float) -> Outcome:
     trainer = build_trainer(draft)
     if not trainer.is_global_zero:
         logging.getLogger("harken").setLevel(logging.ERROR)
-    before_download = time.monotonic()
-    paths = draft.data.locate()
-    pin_sources(draft)
-    started += time.monotonic() - before_download
-    with folder.claimed() if trainer.is_global_zero else nullcontext(), explaining_lost_ranks():
+    with ExitStack() as stack, interruptible(), explaining_lost_ranks():
+        if trainer.is_global_zero:
+            stack.enter_context(folder.claimed())
+            stack.enter_context(requeueing_if_asked())
+        before_download = time.monotonic()
+        paths = draft.data.locate()
+        pin_sources(draft, folder.earlier_settings())
+        started += time.monotonic() - before_download
         if draft.data.corpus == "demo" and not draft.data.train:
             log.info("The demo corpus is synthetic speech. Set data.train=PATH to train on your own.")
         sets = read_sets(draft.data, paths)
         if draft.debug:
             sets = sets.ten_clips()
+        if folder.earlier_settings():
+            sets = snapshot.recall(sets, folder.sets, draft.data.max_lost_share)
         _finish(
             recipe, CorpusFacts.of(join(sets.train), draft.data.normalizer), sets, folder, trainer, started
         )
@@ -63,7 +70,7 @@ def _finish(
     recipe: Recipe, facts: CorpusFacts, sets: Sets, folder: RunFolder, trainer: Trainer, started: float
 ) -> None:
     """Bring the folder to the end of the run, from wherever it stands."""
-    asked = recipe.resolve(facts).pinned()
+    asked = recipe.resolve(facts).pinned(folder.earlier_settings())
     folder.require_same(asked, sets.fingerprints)
     num_workers = count_workers(asked.data.num_workers, trainer)
     cache_bytes = asked.data.cache_mb * 2**20 / trainer.num_devices / max(1, num_workers)
@@ -76,5 +83,7 @@ def _finish(
         return
     checkpoint = folder.starting_point(max_steps)
     if trainer.is_global_zero:
+        if not folder.earlier_settings():
+            snapshot.keep(sets, folder.sets)
         folder.describe(asked, experiment, sets.fingerprints)
     Fitting(experiment, max_steps, prepared, folder, trainer).run(checkpoint, num_workers, started)

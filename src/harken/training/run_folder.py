@@ -13,7 +13,7 @@ import yaml
 
 from harken.data.screening import LeftOut
 from harken.errors import HarkenError
-from harken.files import replacing
+from harken.files import remove_drafts, replacing
 from harken.training.checkpoints import list_checkpoints, newest_whole_checkpoint, step_of
 from harken.training.experiment import Experiment
 
@@ -34,6 +34,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.prepared = path / "prepared"
+        self.sets = self.prepared / "sets"
         self.hypotheses = path / "hypotheses"
         self.metrics = path / "metrics.csv"
         self.results = path / "results.json"
@@ -60,6 +61,8 @@ class RunFolder:
             raise HarkenError(
                 f"Another run is using {self.path}. Wait for it, or choose another run_dir."
             ) from None
+        for folder in (self.path, self.checkpoints):
+            remove_drafts(folder)
         handler = logging.FileHandler(self.path / "train.log", encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger = logging.getLogger("harken")
@@ -75,13 +78,17 @@ class RunFolder:
             handler.close()
             lock.release()
 
+    def earlier_settings(self) -> Experiment | None:
+        """Read through today's specs, so that a setting added since then takes its default."""
+        if not self._holds_work():
+            return None
+        return Experiment.parse(self._read(self._identity)["settings"], str(self._identity))
+
     def require_same(self, experiment: Experiment, fingerprints: Mapping[str, Any]) -> None:
         """Refuse settings or data other than those of the run that the folder holds."""
-        if not self._holds_work():
+        if not (earlier := self.earlier_settings()):
             return
-        saved = self._read(self._identity)
-        # Through today's specs, so that a setting added since then takes its default.
-        before, now = _binding(Experiment.parse(saved["settings"], str(self._identity))), _binding(experiment)
+        saved, before, now = self._read(self._identity), _binding(earlier), _binding(experiment)
         differences = [
             f"  {key}: {before.get(key)} there, {now.get(key)} now"
             for key in sorted(before | now)

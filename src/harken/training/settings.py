@@ -1,6 +1,6 @@
 """Settings as plain, nested values, before they are typed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 Settings = dict[str, Any]
@@ -12,6 +12,11 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = merge(merged[key], value) if nested else value
     return merged
+
+
+def is_overridden(path: str, overridden: Collection[str]) -> bool:
+    """Whether an override names `path`, or something within it."""
+    return any(f"{key}.".startswith(f"{path}.") for key in overridden)
 
 
 def lookup(settings: Any, path: str) -> Any:

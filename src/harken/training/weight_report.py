@@ -4,12 +4,22 @@ from collections import Counter
 
 from torch import nn
 
+from harken.errors import HarkenError
 from harken.nn.weights import is_adapter, origin
 
 
 def is_all_loaded(model: nn.Module) -> bool:
     """Whether the model can be expected to write text before any training. New adapters change nothing."""
     return all(origin(weight) != "new" or is_adapter(name) for name, weight in model.named_parameters())
+
+
+def require_no_frozen_noise(model: nn.Module) -> None:
+    for name, weight in model.named_parameters():
+        if origin(weight) == "new" and not weight.requires_grad and not is_adapter(name):
+            raise HarkenError(
+                f"{name} would start at random and never train. Name a trained encoder with encoder=NAME, "
+                "or set encoder.frozen=false."
+            )
 
 
 def describe_weights(model: nn.Module) -> list[str]:

@@ -14,11 +14,14 @@ def read_pieces(source: Pretrained) -> dict[int, str]:
     return {
         index: " " if token == space else token.lower() if lower else token
         for token, index in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1])
-        if index < config.vocab_size and index != config.pad_token_id
+        if index < config.vocab_size and index != tokenizer.pad_token_id
     }
 
 
 def read_head(source: Pretrained, model: Any) -> Head:
     pieces = read_pieces(source)
-    rows = [*pieces, model.config.pad_token_id]  # The pad token is the blank.
+    rows = [
+        *pieces,
+        source.read("AutoTokenizer").pad_token_id,
+    ]  # transformers decodes with that as the blank.
     return Head(list(pieces.values()), model.lm_head.weight.detach()[rows], model.lm_head.bias.detach()[rows])

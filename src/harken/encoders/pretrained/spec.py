@@ -28,16 +28,12 @@ class PretrainedEncoderSpec(Pretrained, EncoderSpec):
     kind: str = "pretrained"
     freeze_convolutions: bool = True
     lora: Lora = None
-    """Trains adapters alone, whatever `frozen` says."""
+    """Trains adapters alone."""
     checkpointing: bool = False
     layerdrop: float = Field(0.0, ge=0, lt=1)
     spec_augment: SpecAugment | None = SpecAugment(frequency_share=0.1, time_mask_seconds=0.15)
     window: Literal["true_length", "full"] = "true_length"
     """Whether Whisper reads a clip at its own length, or padded to the 30 s that it was trained on."""
-
-    @property
-    def trains(self) -> bool:
-        return not self.frozen or self.lora is not None
 
     @property
     def skips_weights(self) -> bool:
@@ -70,6 +66,7 @@ class PretrainedEncoderSpec(Pretrained, EncoderSpec):
             recompute_activations(encoder.layers())
         return encoder
 
-    @staticmethod
-    def _has_head(config: Any) -> bool:
-        return any(name.endswith("ForCTC") for name in config.architectures or ())
+    def _has_head(self, config: Any) -> bool:
+        """A trainer's checkpoint may lack the vocabulary, without which its head means nothing."""
+        by_ctc = any(name.endswith("ForCTC") for name in config.architectures or ())
+        return by_ctc and (self.folder / "vocab.json").is_file()

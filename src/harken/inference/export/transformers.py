@@ -110,7 +110,9 @@ def _export_whisper(model: WhisperModel, encoder: Whisper, folder: Path) -> str:
     network.model.encoder.load_state_dict(encoder.network.state_dict())
     network.model.decoder.load_state_dict(model.decoder.state_dict())
     generation = network.generation_config
-    generation.suppress_tokens = model.banned.nonzero()[:, 0].tolist()
+    generation.suppress_tokens = (
+        model.banned[: model.starts.no_timestamps].nonzero()[:, 0].tolist()
+    )  # Timestamps follow.
     generation.begin_suppress_tokens = model.banned_first.nonzero()[:, 0].tolist() or None
     if model.starts.languages:
         generation.forced_decoder_ids, generation.task = None, model.spec.task

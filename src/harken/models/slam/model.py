@@ -36,12 +36,13 @@ class SlamModel(Model):
         llm: LanguageModel,
         prompt: PromptTokens,
         match_scale: bool,
+        unknown_token: int | None,
     ) -> None:
         super().__init__(encoder)
         self.projector, self.llm, self.prompt = projector, llm, prompt
         self.alignment, self.cap = EmbeddingCtc(llm.dim, llm.num_tokens), OutputCap()
         self.token_seconds = _HOUR / max(1, self._num_frames(_HOUR * encoder.sample_rate))
-        self._match_scale = match_scale
+        self._match_scale, self._unknown_token = match_scale, unknown_token
         self._room = llm.context - len(prompt.before) - len(prompt.after)
         sample = llm.embed(torch.arange(0, llm.num_tokens, max(1, llm.num_tokens // 4096)))
         self.register_buffer("frame_norm", sample.norm(dim=-1).median())
@@ -97,6 +98,9 @@ class SlamModel(Model):
         if (highest := max(tokens, default=0)) >= self.llm.num_tokens:
             message = f"The text has the token id {highest}, and the LLM embeds {self.llm.num_tokens}."
             return Rejection("unknown_token", f"{message} Remove that token from the text.")
+        if self._unknown_token in tokens:
+            message = "The LLM's tokenizer cannot write some character of the text."
+            return Rejection("unknown_token", f"{message} Use data.normalizer.replacements, or another LLM.")
         if num_frames + len(tokens) > self._room:
             return Rejection(
                 "beyond_context",

@@ -1,7 +1,7 @@
 """The settings of SLAM-ASR."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from harken.encoders import Encoder, EncoderSpec
 from harken.errors import HarkenError
@@ -28,8 +28,11 @@ class SlamSpec(ModelSpec):
     has_first_stage: ClassVar[bool] = True
     skips_weights: ClassVar[bool] = True
 
-    def settled(self) -> Self:
-        return self.model_copy(update={"prompt_tokens": self._tokenize_prompt()})
+    def settled(self, before: ModelSpec | None) -> Self:
+        """A chat template may print the date, so a run keeps the tokens that it began with."""
+        same = isinstance(before, SlamSpec) and (before.prompt, before.llm) == (self.prompt, self.llm)
+        tokens = cast(SlamSpec, before).prompt_tokens if same else self._tokenize_prompt()
+        return self.model_copy(update={"prompt_tokens": tokens})
 
     def make_tokenizer(
         self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
@@ -50,7 +53,8 @@ class SlamSpec(ModelSpec):
             raise HarkenError(
                 f"The prompt fills all {llm.context} positions of {self.llm.source}. Shorten it."
             )
-        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale)
+        unknown = self.llm.read("AutoTokenizer").unk_token_id
+        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale, unknown)
 
     def _tokenize_prompt(self) -> PromptTokens:
         return self.prompt.tokens(self.llm.read("AutoTokenizer"))

@@ -104,6 +104,11 @@ class WhisperModel(Model):
         return [found.get(row, [Hypothesis((), 0.0)]) for row in range(len(languages))]
 
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
+        if max(tokens, default=0) >= self._end:
+            return Rejection(
+                "unknown_token",
+                "The text holds one of Whisper's control tokens, such as <|0.00|>. Remove it.",
+            )
         if len(tokens) > self._max_tokens:
             return Rejection(
                 "text_too_long",

@@ -1,0 +1,52 @@
+"""Finds the long stretches of a recording in which nothing happens: silence, room tone, a steady hum.
+
+Given a whole window of that, a model invents words. The test is of steadiness and not of loudness, so a quiet
+speaker after a loud one is kept.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+_FRAME_SECONDS = 0.1
+_LEAST_FRAMES = 20
+_MARGIN_FRAMES = 4  # These stay with the speech on either side.
+_MOST_SWING = 4.0  # 6 dB. Speech swings by more within two seconds, unless the noise is as loud as it is.
+_FLOOR = 1e-9
+
+
+def mark_idle(blocks: Iterable[np.ndarray], rate: int) -> Iterator[tuple[bool, np.ndarray]]:
+    """The same samples in other blocks, each with whether it is idle. Features are never idle."""
+    size, held, done = max(1, round(_FRAME_SECONDS * rate)), np.zeros(0, np.float32), 0
+    for block in blocks:
+        if block.ndim > 1:
+            yield False, block
+            continue
+        held = np.concatenate([held, block])
+        # A frame's verdict depends on its neighbours, so some wait, and some that are done stay in view.
+        if (ready := len(held) // size - _LEAST_FRAMES) > done + _LEAST_FRAMES:
+            yield from _runs(held, size, done, ready)
+            held, done = held[(ready - _LEAST_FRAMES) * size :], _LEAST_FRAMES
+    yield from _runs(held, size, done, -(-len(held) // size))
+
+
+def _runs(samples: np.ndarray, size: int, first: int, last: int) -> Iterator[tuple[bool, np.ndarray]]:
+    idle = _idle_frames(samples, size)
+    edges = [first, *(first + 1 + np.flatnonzero(np.diff(idle[first:last]))).tolist(), last]
+    for start, stop in pairwise(edges):
+        if stop > start:
+            yield bool(idle[start]), samples[start * size : stop * size]
+
+
+def _idle_frames(samples: np.ndarray, size: int) -> np.ndarray:
+    count = len(samples) // size
+    idle = np.zeros(count + 1, bool)
+    if count >= _LEAST_FRAMES:
+        # Differences, because rumble swings slowly and would look like speech.
+        energy = np.square(np.diff(samples[: count * size].reshape(count, size))).mean(1) + _FLOOR
+        windows = sliding_window_view(energy, _LEAST_FRAMES)
+        for start in np.flatnonzero(windows.max(1) < _MOST_SWING * windows.min(1)).tolist():
+            idle[start + _MARGIN_FRAMES : start + _LEAST_FRAMES - _MARGIN_FRAMES] = True
+    return idle
