@@ -13,8 +13,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 _FRAME_SECONDS = 0.1
 _LEAST_FRAMES = 20
 _MARGIN_FRAMES = 4  # These stay with the speech on either side.
-_MOST_SWING = 4.0  # 6 dB. Speech swings by more within two seconds, unless the noise is as loud as it is.
-_FLOOR = 1e-9
+_MOST_SWING = 4.0  # 6 dB.
+_BANDS_FROM = (
+    200,
+    700,
+    1500,
+    3000,
+)  # Hz. Speech stands out of noise in some band, and rumble lies below them all.
+_FLOOR = 1e-11
 
 
 def mark_idle(blocks: Iterable[np.ndarray], rate: int) -> Iterator[tuple[bool, np.ndarray]]:
@@ -44,9 +50,10 @@ def _idle_frames(samples: np.ndarray, size: int) -> np.ndarray:
     count = len(samples) // size
     idle = np.zeros(count + 1, bool)
     if count >= _LEAST_FRAMES:
-        # Differences, because rumble swings slowly and would look like speech.
-        energy = np.square(np.diff(samples[: count * size].reshape(count, size))).mean(1) + _FLOOR
-        windows = sliding_window_view(energy, _LEAST_FRAMES)
-        for start in np.flatnonzero(windows.max(1) < _MOST_SWING * windows.min(1)).tolist():
+        power = np.abs(np.fft.rfft(samples[: count * size].reshape(count, size) * np.hanning(size))) ** 2
+        edges = [edge for hertz in _BANDS_FROM if (edge := round(hertz * _FRAME_SECONDS)) < size // 2]
+        energy = np.add.reduceat(power, edges or [0], axis=1) / size**2 + _FLOOR
+        windows = sliding_window_view(energy, _LEAST_FRAMES, axis=0)
+        for start in np.flatnonzero((windows.max(2) < _MOST_SWING * windows.min(2)).all(1)).tolist():
             idle[start + _MARGIN_FRAMES : start + _LEAST_FRAMES - _MARGIN_FRAMES] = True
     return idle

@@ -100,9 +100,9 @@ def describe_losses(left_out: Sequence[LeftOut]) -> str:
 
 
 def describe_seconds(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
     hours = seconds / 3600
+    if seconds < 60:
+        return f"{hours:.2g} h ({seconds:.1f} s)"
     return f"{hours:.1f} h" if hours >= 1 else f"{hours:.2g} h ({seconds / 60:.1f} min)"
 
 
