@@ -2,10 +2,9 @@
 # Muon for the hidden matrices, AdamW for the rest.
 optimizer:
   kind: muon
-  weight_decay: 0.1
 
 sizes:
-  tiny: {optimizer: {lr: 6.0e-3}}
-  small: {optimizer: {lr: 3.0e-3}}
-  medium: {optimizer: {lr: 2.0e-3}}
-  large: {optimizer: {lr: 1.5e-3}}
+  tiny: {optimizer: {lr: 6.0e-3, weight_decay: 0.1}}
+  small: {optimizer: {lr: 3.0e-3, weight_decay: 0.1}}
+  medium: {optimizer: {lr: 2.0e-3, weight_decay: 0.1}}
+  large: {optimizer: {lr: 1.5e-3, weight_decay: 0.1}}

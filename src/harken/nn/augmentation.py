@@ -12,10 +12,10 @@ from harken.spec import Spec
 
 class SpecAugment(Spec):
     frequency_masks: NonNegativeInt = 2
-    frequency_share: float = Field(0.15, ge=0, le=1)
+    frequency_share: float = Field(0.2, ge=0, le=1)
     """The widest frequency mask, as a share of the bands."""
-    time_masks_per_second: NonNegativeFloat = 1.0
-    time_mask_seconds: NonNegativeFloat = 0.1
+    time_masks_per_second: NonNegativeFloat = 2.0
+    time_mask_seconds: NonNegativeFloat = 0.08
     """The longest time mask."""
     time_share: float = Field(0.2, ge=0, le=1)
     """No time mask covers more than this share of a clip."""
