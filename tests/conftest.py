@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from small import REPOSITORY, family_arguments, run_arguments
 
 from harken.cli.main import main
 
@@ -16,6 +17,25 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HARKEN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def recipes_composed_once():
+    """Hydra takes longer than a small run does. The bundled files cannot change during the tests."""
+    from harken.cli import composition
+
+    plain, known = composition._own_length, {}
+
+    def own_length(catalogue, groups):
+        if not catalogue.groups["recipe"][dict(g.split("=") for g in groups)["recipe"]].is_relative_to(
+            REPOSITORY
+        ):
+            return plain(catalogue, groups)
+        return known.get(key := tuple(groups)) or known.setdefault(key, plain(catalogue, groups))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(composition, "_own_length", own_length)
         yield
 
 
@@ -58,16 +78,12 @@ def harken_cli(capsys):
 @pytest.fixture
 def train(harken_cli, tmp_path):
     """Run `harken train` on a small model and corpus, into `tmp_path`/run."""
-    from small import run_arguments
-
     return lambda *overrides: harken_cli("train", *run_arguments(tmp_path, *overrides))
 
 
 @pytest.fixture
 def train_family(harken_cli, hub, tmp_path):
     """The same for any recipe, on small random parts."""
-    from small import family_arguments
-
     return lambda recipe, *overrides: harken_cli(
         "train", *family_arguments(recipe, hub, tmp_path, *overrides)
     )
@@ -76,8 +92,6 @@ def train_family(harken_cli, hub, tmp_path):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A finished run folder, beside its manifests. Barely trained, its model still writes varied text."""
-    from small import run_arguments
-
     folder = tmp_path_factory.mktemp("trained")
     assert main(["train", *run_arguments(folder, "optimizer.lr=1e-5")]) == 0
     return folder / "run"

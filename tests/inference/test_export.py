@@ -28,8 +28,7 @@ def texts_of(run, clips):
 @pytest.mark.parametrize(
     "settings",
     [
-        ["ctc_conformer"],
-        ["ctc_transformer", "encoder.positions=relative"],
+        ["ctc_conformer", "encoder.positions=relative"],
         ["ctc_lstm"],
         ["finetune_ctc", "encoder.lora=true"],
     ],

@@ -29,7 +29,8 @@ def test_arrays_and_tensors_give_the_text_of_the_file(recognizer, tmp_path):
 
 def test_the_batch_size_changes_neither_text_nor_order(recognizer):
     paths = [row["audio_filepath"] for row in demo_rows(12)]
-    assert recognizer.transcribe(paths, batch_seconds=0.5) == recognizer.transcribe(paths)
+    alone, together = (recognizer.transcribe(paths, batch_seconds=seconds) for seconds in (0.5, 120))
+    assert [result.text for result in alone] == [result.text for result in together]
     assert recognizer.transcribe([]) == []
 
 

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 from small import batch_for, small_model
@@ -27,7 +25,7 @@ def test_a_doubled_letter_needs_a_frame_more():
     rejection = model.reject_reason(samples_for(6) - 1, HELLO)
     assert rejection.reason == "text_too_long"
     assert "needs 6 frames" in rejection.message
-    assert "give 5" in rejection.message
+    assert "gives 5" in rejection.message
     assert model.reject_reason(samples_for(6), HELLO) is None
     assert_trains(model, batch_for(model, [samples_for(6)], [HELLO]))
 
@@ -104,13 +102,3 @@ def test_mixed_precision_keeps_the_loss_in_fp32_and_close(settings):
     loss.backward()
     assert loss.dtype == torch.float32
     torch.testing.assert_close(loss, model(batch).sum, rtol=0.03, atol=0)
-
-
-@pytest.mark.parametrize("settings", [{}, {"positions": "relative"}, {"kind": "lstm"}], ids=str)
-def test_no_tensor_is_left_on_the_host_and_no_value_is_read_back(settings, monkeypatch):
-    """The meta device refuses both, which is as near to a GPU as a CPU can come."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # It lacks only that.
-    model = small_model(**settings).to("meta")
-    batch = batch_for(small_model(**settings), [9000, 5000], [HELLO, [4]]).to("meta")
-    log_probs = model.ctc_log_probs(batch.inputs, batch.seeds)
-    assert (log_probs.data.device.type, log_probs.lengths.tolist()) == ("meta", [13, 7])

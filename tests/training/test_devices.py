@@ -46,6 +46,7 @@ def pretrained(hub, family, model, **encoder):
 MODELS = {
     "conformer": lambda hub: small_model(),
     "relative": lambda hub: small_model("transformer", positions="relative"),
+    "lstm": lambda hub: small_model("lstm"),
     "attention": lambda hub: CtcAttentionSpec().build(small_encoder(), CharacterTokenizer("abcdef")),
     "wav2vec2": lambda hub: pretrained(hub, "wav2vec2", {"kind": "ctc"}),
     "whisper": lambda hub: pretrained(hub, "whisper", {"kind": "whisper", "language": "en"}),

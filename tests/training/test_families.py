@@ -61,8 +61,8 @@ def test_a_projector_run_stores_no_base_weights_and_notices_any_change(
     llm, run = shutil.copytree(hub("llama"), tmp_path / "llm"), tmp_path / "run"
     assert "llm" in train_family("slam_asr", f"llm={llm}").err.partition("loaded, frozen")[2]
     weights = safetensors.torch.load_file(run / "model/model.safetensors")
-    stored = {name.removeprefix("model.").partition(".")[0] for name in [*weights, *final_weights(run)]}
-    assert stored == {"projector", "alignment", "cap", "frame_norm"}
+    stored = {name.partition(".")[0] for name in [*weights, *final_weights(run)]}
+    assert stored == {"projector", "alignment", "cap", "frame_norm", "window_seconds"}
 
     shutil.copytree(run / "model", tmp_path / "renamed")
     weights["projector.first.bias"] = weights.pop("projector.input.bias")
@@ -159,7 +159,7 @@ def test_whisper_leaves_out_what_is_too_long_and_still_scores_it(train_family, t
     test = results_of(tmp_path / "run")["test"]
     assert (test["utterances"], test["flagged"]["capped"]) == (1, 1)
     assert {"encoder", "decoder"} == {
-        name.split(".")[1] for name in final_weights(tmp_path / "run") if "lora" in name
+        name.split(".")[0] for name in final_weights(tmp_path / "run") if "lora" in name
     }
 
 

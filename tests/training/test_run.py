@@ -136,7 +136,7 @@ def test_the_rehearsal_leaves_the_run_untouched(train, tmp_path, monkeypatch):
 def test_the_saved_model_is_the_running_average_of_the_weights(train, tmp_path):
     train("averaging.share=1", "checkpoint.every_steps=1", "checkpoint.keep=9")
     states = [torch.load(path)["state_dict"] for path in sorted(tmp_path.glob("run/checkpoints/*"))]
-    mean = torch.stack([state["model.head.weight"] for state in states]).mean(0)
+    mean = torch.stack([state["head.weight"] for state in states]).mean(0)
     torch.testing.assert_close(
         safetensors.torch.load_file(tmp_path / "run/model/model.safetensors")["head.weight"], mean
     )
@@ -157,7 +157,8 @@ def test_without_spaces_the_model_is_chosen_by_characters(train, tmp_path, monke
     guesses = iter(["天", "今天天气", "今", "气"])  # All have a WER of 100.
 
     def decode(recognizer, clips, batch_seconds):
-        return [Transcript("a", "今天天气好", next(guesses, ""))]
+        guess = next(guesses, "")
+        return [Transcript(row.id, "今天天气好", guess) for row in clips.corpus]
 
     monkeypatch.setattr("harken.training.validation.decode_corpus", decode)
     train("validation.every_steps=1")

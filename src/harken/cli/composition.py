@@ -1,6 +1,7 @@
 """Composes a recipe and its overrides with Hydra, and hands on plain values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +34,13 @@ def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> 
         )
     catalogue.register(ConfigStore.instance())
     groups = [f"{group}={name}" for group, name in choices.items()]
-    others = [override for key, override in values.items() if not key.lstrip("~").startswith("trainer")]
-    own = _compose(catalogue, [*groups, *others]).get("trainer") or {}
     changed = {key.lstrip("+~") for key in values}
     changes_length = any(f"trainer.{key}" in changed for key in _LENGTH)
     # One limit from the user replaces both of the recipe's.
     resets = [f"++trainer.{key}=null" for key in _LENGTH if changes_length]
     settings = _compose(catalogue, [*groups, *resets, *values.values()]) | {"recipe": choices["recipe"]}
     scales_warmup = changes_length and "schedule.warmup_steps" not in changed
-    own_length = {key: own.get(key) for key in _LENGTH} if scales_warmup else None
+    own_length = _own_length(catalogue, groups) if scales_warmup else None
     return Recipe(settings, own_length, frozenset(changed | choices.keys()))
 
 
@@ -103,13 +102,25 @@ def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def _own_length(catalogue: Catalogue, groups: list[str]) -> dict[str, Any]:
+    with _composing(catalogue):
+        config = compose("train", groups)
+        return {key: OmegaConf.select(config, f"trainer.{key}") for key in _LENGTH}
+
+
 def _compose(catalogue: Catalogue, overrides: list[str]) -> dict[str, Any]:
+    with _composing(catalogue):
+        settings: Any = OmegaConf.to_container(
+            compose("train", overrides), resolve=True, throw_on_missing=True
+        )
+    return dict(settings)
+
+
+@contextmanager
+def _composing(catalogue: Catalogue) -> Iterator[None]:
     try:
         with initialize_config_dir(str(catalogue.configs), version_base="1.3"):
-            settings: Any = OmegaConf.to_container(
-                compose("train", overrides), resolve=True, throw_on_missing=True
-            )
+            yield
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         cause = str(error).split("\n\n")[0].split("\nSee https")[0]
         raise HarkenError(f"The recipe and overrides cannot be composed: {cause}") from None
-    return dict(settings)

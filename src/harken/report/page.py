@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,7 @@ def write_report(
     run: RunFacts | None = None,
 ) -> None:
     """Every value is escaped, so a transcript stays text whatever it holds."""
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    page = environment.from_string(
-        Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
-    ).render(
+    page = _template().render(
         title=title,
         sets=[_analyse(scored, normalizer) for scored in sets],
         run=run,
@@ -71,6 +67,14 @@ def write_report(
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))
 
 
 def _analyse(scored: ScoredSet, normalizer: Normalizer) -> dict[str, Any]:

@@ -31,7 +31,9 @@ class PretrainedEncoderSpec(Pretrained, EncoderSpec):
     """Trains adapters alone."""
     checkpointing: bool = False
     layerdrop: float = Field(0.0, ge=0, lt=1)
-    spec_augment: SpecAugment | None = SpecAugment(frequency_share=0.1, time_masks_per_second=1, time_mask_seconds=0.15)
+    spec_augment: SpecAugment | None = SpecAugment(
+        frequency_share=0.1, time_masks_per_second=1, time_mask_seconds=0.15
+    )
     window: Literal["true_length", "full"] = "true_length"
     """Whether Whisper reads a clip at its own length, or padded to the 30 s that it was trained on."""
 
