@@ -20,5 +20,5 @@ pace:
   epochs: [[1, 10], [100, 20]]
   min_steps: 1000
   adapting:
-    epochs: [[0.7, 0.8], [10, 5], [100, 10]]
-    min_steps: 200
+    epochs: [[0.7, 0.5], [10, 5], [100, 10]]
+    min_steps: 120

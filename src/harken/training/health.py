@@ -29,6 +29,10 @@ class Health(StepCallback):
     def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
         if module.main_steps_done <= 0 or module.report.skipped:
             return
+        schedule, steps = module.experiment.schedule, (module.steps_done - 2, module.steps_done - 1)
+        if len({schedule.masks(step, module.max_steps) for step in steps}) > 1:  # Masks raise the loss.
+            self._recent.clear()
+            self._lowest_loss = float("inf")
         self._recent.append(module.report)
         if len(self._recent) < WINDOW:
             return
