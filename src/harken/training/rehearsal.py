@@ -82,11 +82,13 @@ class Rehearsal(Callback):
         weights = [weight for weight in module.model.train().parameters() if weight.requires_grad]
         with explaining_memory([], module.loader.device_seconds):
             ballast = [local(weight).new_zeros(_STATE_COPIES * local(weight).numel()) for weight in weights]
+        stages = [True] * (module.first_stage_steps > 0)  # A first stage is lighter, so one batch tries it.
         for batch in _worst_batches(module.loader, self._num_tokens, trainer.world_size):
-            for first_stage in {False, module.first_stage_steps > 0}:
+            for first_stage in [*stages, False]:
                 module.model.in_first_stage = first_stage
                 with explaining_memory(batch.ids, module.loader.device_seconds):
                     _forward_and_back(trainer, module, batch, weights)
+            stages.clear()
         with module.gathered():
             self._evaluate_longest(module)
         del ballast
