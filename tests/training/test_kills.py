@@ -1,4 +1,4 @@
-"""SIGKILL at random moments. HARKEN_KILLS sets how many; the manual's figure is for 10."""
+"""SIGKILL at random moments. HARKEN_KILLS sets how many."""
 
 import os
 import random
