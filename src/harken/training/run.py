@@ -70,6 +70,7 @@ def _finish(
     recipe: Recipe, facts: CorpusFacts, sets: Sets, folder: RunFolder, trainer: Trainer, started: float
 ) -> None:
     """Bring the folder to the end of the run, from wherever it stands."""
+    recipe = folder.carry_over(recipe, facts)
     asked = recipe.resolve(facts).pinned(folder.earlier_settings())
     folder.require_same(asked, sets.fingerprints)
     num_workers = count_workers(asked.data.num_workers, trainer)

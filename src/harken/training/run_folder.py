@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,13 @@ import yaml
 from harken.data.screening import LeftOut
 from harken.errors import HarkenError
 from harken.files import remove_drafts, replacing
+from harken.training.auto import CorpusFacts
 from harken.training.checkpoints import list_checkpoints, newest_whole_checkpoint, step_of
 from harken.training.experiment import Experiment
+from harken.training.identity import differences, with_earlier_defaults
+from harken.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
-
-# These may change on resume. The data is compared by content instead, so it may move.
-_FREE_SETTINGS = (
-    *("recipe", "run_dir", "variant", "plugins", "logger.", "trainer.", "checkpoint."),
-    *("batch.device_seconds", "validation.every_steps", "data.num_workers", "data.cache_mb"),
-    *("data.corpus", "data.root", "data.train", "data.dev.", "data.test", "data.remap"),
-    *("data.allow_", "data.max_lost_share"),
-)
 
 
 class RunFolder:
@@ -88,19 +84,32 @@ class RunFolder:
         """Refuse settings or data other than those of the run that the folder holds."""
         if not (earlier := self.earlier_settings()):
             return
-        saved, before, now = self._read(self._identity), _binding(earlier), _binding(experiment)
-        differences = [
-            f"  {key}: {before.get(key)} there, {now.get(key)} now"
-            for key in sorted(before | now)
-            if before.get(key) != now.get(key)
+        lines = [
+            f"  {key}: {before} there, {now} now"
+            for key, (before, now) in differences(earlier, experiment).items()
         ]
-        differences += [
+        lines += [
             f"  data.{split}: other utterances, texts or audio"
             for split, fingerprint in fingerprints.items()
-            if saved["fingerprints"][split] != fingerprint
+            if self.fingerprints()[split] != fingerprint
         ]
-        if differences:
-            self._refuse(*differences)
+        if lines:
+            self._refuse(*lines)
+
+    def fingerprints(self) -> dict[str, Any]:
+        return dict(self._read(self._identity)["fingerprints"])
+
+    def carry_over(self, recipe: Recipe, facts: CorpusFacts) -> Recipe:
+        """So that the same command resumes a run after an upgrade that changed a recipe's defaults."""
+        earlier = self.earlier_settings()
+        if not earlier or self._version() == version("harken"):
+            return recipe
+        asked = recipe.resolve(facts).pinned(earlier)
+        return with_earlier_defaults(recipe, asked, earlier, self._read(self._identity)["max_steps"])
+
+    def _version(self) -> str | None:
+        """That which began the run."""
+        return self._read(self._identity).get("version") if self._holds_work() else version("harken")
 
     def is_finished(self, max_steps: int) -> bool:
         results = self.read_results()
@@ -132,13 +141,14 @@ class RunFolder:
         """If not, whatever started here left nothing to lose."""
         return bool(list_checkpoints(self.checkpoints)) or self.results.exists() or self.model.exists()
 
-    def _refuse(self, *differences: str) -> None:
-        lines = [f"{self.path} holds a different run:", *differences]
+    def _refuse(self, *reasons: str) -> None:
+        lines = [f"{self.path} holds a different run:", *reasons]
         raise HarkenError("\n".join([*lines, "Choose another run_dir, or restore these to resume that run."]))
 
     def describe(self, asked: Experiment, final: Experiment, fingerprints: Mapping[str, Any]) -> None:
         """`asked` is what a resume must repeat; `final` has the run's length and warm-up in steps."""
         identity = {
+            "version": self._version(),
             "settings": asked.model_dump(mode="json"),
             "fingerprints": fingerprints,
             "max_steps": final.trainer.max_steps,
@@ -173,16 +183,3 @@ class RunFolder:
 def _write(file: Path, text: str) -> None:
     with replacing(file) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def _binding(experiment: Experiment) -> dict[str, Any]:
-    settings = _flatten(experiment.model_dump(mode="json"))
-    return {key: value for key, value in settings if not key.startswith(_FREE_SETTINGS)}
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
