@@ -61,7 +61,7 @@ def server(monkeypatch, tmp_path):
         server.body = packed(files)
         place = {
             "url": f"http://127.0.0.1:{server.server_port}/",
-            "sha256": hashlib.sha256(server.body).hexdigest(),
+            "checksum": hashlib.sha256(server.body).hexdigest(),
         }
         monkeypatch.setattr(an4, "ARCHIVE", replace(an4.ARCHIVE, **place | changes))
 
@@ -118,7 +118,7 @@ def test_a_broken_transfer_goes_on_where_the_server_allows(server, resumes, star
 
 
 def test_a_wrong_checksum_leaves_nothing_behind(server, tmp_path):
-    server.offer(FILES, sha256="0" * 64)
+    server.offer(FILES, checksum="0" * 64)
     with pytest.raises(HarkenError, match=r"SHA-256.*data\.root="):
         locate("an4", None)
     assert {path.suffix for path in (tmp_path / "cache/corpora").iterdir()} <= {".lock"}

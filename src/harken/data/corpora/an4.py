@@ -8,7 +8,7 @@ from harken.errors import HarkenError
 ARCHIVE = Archive(
     name="an4",
     url="https://dldata-public.s3.us-east-2.amazonaws.com/an4_sphere.tar.gz",
-    sha256="a0525579493735d32b60fb6fa5975dd0eaacde087b0a4eeb7f13b7ef33077b12",
+    checksum="a0525579493735d32b60fb6fa5975dd0eaacde087b0a4eeb7f13b7ef33077b12",
     max_bytes=2**30,
 )
 

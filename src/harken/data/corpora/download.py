@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from filelock import FileLock
 
@@ -29,9 +30,10 @@ _KIB = 1024
 class Archive:
     name: str
     url: str
-    sha256: str
+    checksum: str
     max_bytes: int
     """The limit on its size, packed and unpacked."""
+    algorithm: Literal["SHA-256", "MD5"] = "SHA-256"
 
     def refusal(self, cause: str) -> HarkenError:
         return HarkenError(
@@ -42,7 +44,7 @@ class Archive:
 
 def fetch(archive: Archive) -> Path:
     """The folder of the unpacked archive. It comes to exist only when it is verified and whole."""
-    folder = cache_folder() / "corpora" / f"{archive.name}-{archive.sha256[:8]}"
+    folder = cache_folder() / "corpora" / f"{archive.name}-{archive.checksum[:8]}"
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -98,10 +100,12 @@ def _transfer_rest(archive: Archive, packed: Path) -> None:
 
 def _verify(archive: Archive, packed: Path) -> None:
     with packed.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if digest != archive.sha256:
+        digest = hashlib.file_digest(file, archive.algorithm.replace("-", "").lower()).hexdigest()
+    if digest != archive.checksum:
         packed.unlink()
-        raise archive.refusal(f"its SHA-256 is {digest} and must be {archive.sha256}, so it was deleted")
+        raise archive.refusal(
+            f"its {archive.algorithm} is {digest} and must be {archive.checksum}, so it was deleted"
+        )
 
 
 def _unpack(archive: Archive, packed: Path, folder: Path) -> None:

@@ -15,14 +15,24 @@ _SHA256 = {
     "train-clean-360": "146a56496217e96c14334a160df97fffedd6e0a04e66b9c5af0d40be3c792ecf",
     "train-other-500": "ddb22f27f96ec163645d53215559df6aa36515f26e01dd70798188350adcb6d2",
 }
+# Mini LibriSpeech is published with MD5 alone.
+_MD5 = {
+    "train-clean-5": "5df7d4e78065366204ca6845bb08f490",
+    "dev-clean-2": "6d7ab67ac6a1d2c993d050e16d61080d",
+}
+_URL = "https://www.openslr.org/resources/{}/{}.tar.gz"
 ARCHIVES = {
-    part: Archive(f"librispeech-{part}", f"https://www.openslr.org/resources/12/{part}.tar.gz", digest, 2**36)
+    part: Archive(f"librispeech-{part}", _URL.format(12, part), digest, 2**36)
     for part, digest in _SHA256.items()
+} | {
+    part: Archive(f"librispeech-{part}", _URL.format(31, part), digest, 2**30, "MD5")
+    for part, digest in _MD5.items()
 }
 _SCORED = "dev-clean", "dev-other", "test-clean", "test-other"
 PARTS = {
     "librispeech100": ("train-clean-100", *_SCORED),
     "librispeech960": ("train-clean-100", "train-clean-360", "train-other-500", *_SCORED),
+    "mini_librispeech": tuple(_MD5),
 }
 
 
