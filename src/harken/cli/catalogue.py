@@ -11,6 +11,8 @@ from harken.files import expand_home
 if TYPE_CHECKING:
     from hydra.core.config_store import ConfigStore
 
+    from harken.training.baseline import Baseline
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed wheel carries copies of the two folders. A checkout uses its own, which cannot go stale.
 _HOME = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
@@ -34,6 +36,17 @@ class Catalogue:
         return next(
             (line[1:].strip() for line in lines[:2] if line.startswith("#") and "@package" not in line), ""
         )
+
+    def baseline(self, recipe: str) -> "Baseline | None":
+        """The recipe's own `baseline` block. One that builds on a baseline does not inherit its claims."""
+        from harken.training.baseline import Baseline
+
+        file = self.groups["recipe"][recipe]
+        try:
+            block = dict(yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}).get("baseline")
+        except (yaml.YAMLError, ValueError, TypeError) as error:
+            raise HarkenError(f"{file} is not a YAML map of settings: {error}") from None
+        return None if block is None else Baseline.parse(block, f"{file}, baseline")
 
     def register(self, store: "ConfigStore") -> None:
         """Tell Hydra of the files that lie outside its search path."""

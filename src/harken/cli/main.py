@@ -13,6 +13,8 @@ from harken.errors import HarkenError, Interrupted, suggest
 # Each name is a module in this package with `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "train": "Train a model from a recipe.",
+    "recipes": "List the recipes, with the baselines' targets and results.",
+    "reproduce": "Train a baseline and hold it against its target.",
     "transcribe": "Write the text of audio files, folders or a corpus.",
     "evaluate": "Decode a corpus and score the result.",
     "align": "Find word times for known transcripts, or cut recordings into segments.",

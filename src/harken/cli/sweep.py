@@ -22,7 +22,7 @@ def sweep(overrides: Sequence[str], config_dir: Path | None) -> int:
     runs = []
     for chosen in itertools.product(*choices):
         varied = [override for override, options in zip(chosen, choices, strict=True) if len(options) > 1]
-        runs.append([*chosen, *([f"variant='{_folder_name(varied)}'"] if varied else [])])
+        runs.append([*chosen, *([f"variant='{folder_name(varied)}'"] if varied else [])])
         compose_recipe(runs[-1], config_dir).resolve(CorpusFacts())  # A mistake in the last shows now.
     command = [
         sys.executable,
@@ -50,7 +50,7 @@ def _choices(override: str) -> list[str]:
     return [f"{override.partition('=')[0]}={value}" for value in parsed.sweep_string_iterator()]
 
 
-def _folder_name(overrides: Sequence[str]) -> str:
+def folder_name(overrides: Sequence[str]) -> str:
     """With no `=`, which Hydra could not read back. A digest keeps apart what would otherwise look alike."""
     plain = ",".join(override.lstrip("+").replace("=", "-", 1) for override in overrides)
     name = re.sub(r"[^\w.,+-]+", "_", plain)[-120:]

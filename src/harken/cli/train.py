@@ -38,7 +38,7 @@ example:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     catalogue = Catalogue()
-    recipes = "\n".join(f"  {name:<25}{catalogue.summary(name)}" for name in catalogue.groups["recipe"])
+    recipes = "\n".join(f"  {name:<30}{catalogue.summary(name)}" for name in catalogue.groups["recipe"])
     choices = {group: ", ".join(names) for group, names in catalogue.groups.items()}
     parser.epilog = f"recipes, chosen with recipe=NAME:\n{recipes}\n\n{_OVERRIDES.format(**choices)}"
     parser.add_argument(

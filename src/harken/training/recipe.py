@@ -29,6 +29,7 @@ class Recipe:
         plugins = settings.get("plugins") or []
         settings["plugins"] = [plugins] if isinstance(plugins, str) else plugins
         load_plugins(settings["plugins"])
+        settings.pop("baseline", None)
         sizes = settings.pop("sizes", {})
         if settings.get("size") == "auto":
             settings["size"] = auto.size(facts)

@@ -1,0 +1,101 @@
+"""`harken reproduce`."""
+
+import argparse
+import json
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harken.cli.catalogue import Catalogue
+from harken.errors import HarkenError, suggest
+
+if TYPE_CHECKING:
+    from harken.training.baseline import Baseline
+    from harken.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit status is 0 if the whole run reaches the target plus its tolerance, and 1 if not.\n\n"
+        "example:\n  harken reproduce an4_ctc_conformer data.root=DIR seed=2"
+    )
+    parser.add_argument("recipe", metavar="RECIPE", help="a baseline; `harken recipes` lists them")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `harken train`")
+    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with recipes of your own")
+    parser.add_argument(
+        "--json", action="store_true", help="print `wer`, `target`, `tolerance` and `reproduced`"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started, name = time.monotonic(), arguments.recipe.removeprefix("recipe=")
+    baseline = _find(name, Catalogue(arguments.config_dir))
+    recipe, changed, cut_short = _compose(name, arguments.overrides, arguments.config_dir)
+
+    from harken.training.run import train
+    from harken.training.run_folder import RunFolder
+
+    outcome = train(recipe, started)
+    if not outcome.results:
+        return 0
+    fingerprints = RunFolder(outcome.folder).fingerprints()["train"]
+    if baseline.measured and "+".join(fingerprints) != baseline.measured.data_fingerprint:
+        log.warning("The training set differs from the one that was measured. Check that the copy is whole.")
+    wer, limit = baseline.wer_of(outcome.results), baseline.target + baseline.tolerance
+    reproduced = wer <= limit and not cut_short
+    if arguments.json:
+        verdict = {"wer": wer, "target": baseline.target, "tolerance": baseline.tolerance}
+        details = {"cut_short": cut_short, "changed": changed, "run_dir": str(outcome.folder)}
+        print(json.dumps(verdict | {"reproduced": reproduced} | details))
+    else:
+        print(
+            f"\n{name} is {'reproduced' if reproduced else 'not reproduced'}: test WER {wer:.2f}%, against a "
+            f"target of {baseline.target:g} with a tolerance of {baseline.tolerance:g}."
+            + " The run was shorter than the recipe's." * cut_short
+            + f" The run changed {', '.join(changed)}." * bool(changed)
+            + f" {outcome.folder / 'report.html'} explains the run."
+        )
+    return int(not reproduced)
+
+
+def _find(name: str, catalogue: Catalogue) -> "Baseline":
+    baselines = {each: found for each in catalogue.groups["recipe"] if (found := catalogue.baseline(each))}
+    if name in baselines:
+        return baselines[name]
+    if name in catalogue.groups["recipe"]:
+        raise HarkenError(f"{name} is a general recipe, with no target. Name one of: {', '.join(baselines)}.")
+    raise HarkenError(f"There is no baseline '{name}'. {suggest(name, baselines)}")
+
+
+def _compose(name: str, overrides: list[str], config_dir: Path | None) -> tuple["Recipe", list[str], bool]:
+    """The recipe, the settings in which it departs from the baseline, and whether it is shorter."""
+    from harken.cli.composition import compose_recipe
+    from harken.cli.sweep import folder_name
+    from harken.training.auto import CorpusFacts
+    from harken.training.identity import binding, differences
+
+    recipe = compose_recipe([f"recipe={name}", *overrides], config_dir)
+    asked = recipe.resolve(CorpusFacts())
+    own = compose_recipe([f"recipe={name}"], config_dir).resolve(CorpusFacts())
+    sets = [(run.recipe, run.debug, run.data.name, run.data.dev, run.data.test) for run in (asked, own)]
+    if sets[0] != sets[1]:
+        raise HarkenError(
+            f"The target of {name} holds for its own data alone. Name your copy with data.root=DIR, "
+            f"or train on other data with `harken train recipe={name}`."
+        )
+    limits = {
+        f"trainer.{key}": (getattr(own.trainer, key), getattr(asked.trainer, key))
+        for key in ("max_steps", "max_epochs")
+    }
+    changed = differences(own, asked) | {key: pair for key, pair in limits.items() if pair[0] != pair[1]}
+    # A limit in the other unit cannot be held against the recipe's before the data is read.
+    cut_short = any(now is not None and (not before or now < before) for before, now in limits.values())
+    if changed and not (asked.run_dir or asked.variant):  # A trial must not take the baseline's folder.
+        values = binding(asked) | {key: now for key, (_, now) in limits.items()}
+        variant = folder_name([f"{key}={values[key]}" for key in changed if values.get(key) is not None])
+        folder = own.folder.with_name(f"{own.folder.name}-{variant}")
+        recipe = compose_recipe([f"recipe={name}", *overrides, f"run_dir={folder}"], config_dir)
+    return recipe, list(changed), cut_short
