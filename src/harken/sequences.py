@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 
@@ -32,6 +33,10 @@ class _Layout:
     def slots(self) -> Tensor:
         """Where each valid step lies in the flattened grid. Found on the host, so no device is waited for."""
         return self._host_mask.flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return functional.pad(self.lengths.cumsum(0), (1, 0)).to(self.device, non_blocking=True)
 
 
 class _Sequences:
@@ -133,6 +138,16 @@ class Packed(_Sequences):
     def positions(self) -> Tensor:
         """(sum of lengths,) the index of each step within its row."""
         return self._layout.slots % self._layout.width
+
+    @property
+    def starts(self) -> Tensor:
+        """(rows + 1,) where each row begins, and then where the last one ends."""
+        return self._layout.starts
+
+    @property
+    def width(self) -> int:
+        """The longest row's length."""
+        return self._layout.width
 
     def rows(self) -> list[Tensor]:
         return list(self.data.split(self.lengths.tolist()))

@@ -1,11 +1,15 @@
 """Self-attention with rotary or relative positions."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import varlen
 
+from harken.nn import fast_paths
+from harken.nn.kernels import library
+from harken.nn.kernels.attention import PackedAttention
 from harken.sequences import Frames, Packed
 
 Positions = Literal["rotary", "relative"]
@@ -15,6 +19,8 @@ def attend(
     queries: Frames, keys: Frames, values: Frames, bias: Tensor | None = None, dropout: float = 0.0
 ) -> Frames:
     """Attention within each row. Steps are (heads, head dim); `bias` is (rows, heads, time, time)."""
+    if isinstance(queries, Packed) and fast_paths.VARIABLE_LENGTH.on and bias is None and not dropout:
+        return queries.with_data(_variable_length(queries, keys.data, values.data))
     if isinstance(queries, Packed) and queries.data.device.type == "cpu" and bias is None:
         # A CPU gains nothing from batching, so each row runs at its own length, with no mask.
         rows = zip(queries.rows(), keys.rows(), values.rows(), strict=True)
@@ -26,6 +32,12 @@ def attend(
     visible = (keys.mask | first)[:, None, None, :]
     mask = visible if bias is None else bias.masked_fill(~visible, float("-inf"))
     return queries.from_grid(_fused(queries.grid(), keys.grid(), values.grid(), mask, dropout))
+
+
+def _variable_length(queries: Packed, keys: Tensor, values: Tensor) -> Tensor:
+    """FlashAttention on the rows as they lie. It needs a GPU and 16 bits, and has no bias and no dropout."""
+    starts, width = queries.starts.int(), queries.width
+    return cast(Tensor, varlen.varlen_attn(queries.data, keys, values, starts, starts, width, width))
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -44,17 +56,30 @@ class SelfAttention(nn.Module):
         self.relative = RelativePositions(dim, num_heads) if positions == "relative" else None
 
     def forward(self, frames: Frames) -> Tensor:
-        queries, keys, values = self.input(frames.data).unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+        qkv = self.input(frames.data).unflatten(-1, (3, self.num_heads, -1))
+        dropout = self.dropout if self.training else 0.0
+        if isinstance(frames, Packed) and library.takes(qkv):
+            return self.output(self._run_kernel(qkv, frames, dropout))
+        queries, keys, values = qkv.unbind(-3)
         if self.relative is None:
             bias = None
             queries, keys = rotate(frames.positions, queries, keys)
         else:
             bias = self.relative(frames.with_data(queries).grid())
             queries = queries + self.relative.content_bias.to(queries.dtype)
-        dropout = self.dropout if self.training else 0.0
         like = frames.with_data
         mixed = attend(like(queries), like(keys), like(values), bias, dropout)
         return self.output(mixed.data.flatten(-2))
+
+    def _run_kernel(self, qkv: Tensor, frames: Packed, dropout: float) -> Tensor:
+        turns = distances = biases = None
+        if self.relative is None:
+            angles = _angles(torch.arange(frames.width), qkv.shape[-1])
+            turns = torch.cat([angles.cos(), angles.sin()], -1)
+        else:
+            distances = self.relative.keys(frames.width)
+            biases = torch.stack([self.relative.content_bias, self.relative.position_bias])
+        return PackedAttention.apply(qkv, turns, distances, biases, frames.starts, frames.width, dropout)
 
 
 def rotate(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -77,15 +102,18 @@ class RelativePositions(nn.Module):
 
     def forward(self, queries: Tensor) -> Tensor:
         """(rows, time, heads, head dim) to (rows, heads, time, time)."""
-        _, width, num_heads, head_dim = queries.shape
-        distances = torch.arange(width - 1, -width - 1, -1, device=queries.device)
-        waves = sinusoids(distances, num_heads * head_dim).to(self.position_bias.dtype)
-        keys = self.projection(waves).unflatten(-1, (num_heads, head_dim))
+        _, width, _, head_dim = queries.shape
         scaled = (queries + self.position_bias) * head_dim**-0.5
-        scores = scaled.transpose(1, 2) @ keys.permute(1, 2, 0)  # (rows, heads, time, 2 * time)
+        scores = scaled.transpose(1, 2) @ self.keys(width).permute(1, 2, 0)  # (rows, heads, time, 2 * time)
         # Query i wants the columns from width - 1 - i on. Lines one element shorter slide by just that much.
         slid = scores.flatten(-2)[..., width - 1 : -1].unflatten(-1, (width, 2 * width - 1))
         return slid[..., :width]
+
+    def keys(self, width: int) -> Tensor:
+        """(2 * width, heads, head dim), for the distances from `width - 1` down."""
+        bias = self.position_bias
+        distances = torch.arange(width - 1, -width - 1, -1, device=bias.device)
+        return self.projection(sinusoids(distances, bias.numel()).to(bias.dtype)).unflatten(-1, bias.shape)
 
 
 def sinusoids(positions: Tensor, dim: int) -> Tensor:

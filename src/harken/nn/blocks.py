@@ -5,6 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from harken.nn.kernels import library
+from harken.nn.kernels.convolution import GatedConvolution
+from harken.nn.kernels.dropout import AddDropout, SiluDropout
 from harken.sequences import Frames, Packed
 
 
@@ -16,7 +19,10 @@ class FeedForward(nn.Module):
         self.output = nn.Linear(hidden_dim, dim)
 
     def forward(self, frames: Frames) -> Tensor:
-        return self.output(self.dropout(functional.silu(self.input(frames.data))))
+        hidden = self.input(frames.data)
+        if _fuses(frames, hidden):
+            return self.output(SiluDropout.apply(hidden, self.dropout.p * self.training))
+        return self.output(self.dropout(functional.silu(hidden)))
 
 
 class Convolution(nn.Module):
@@ -31,9 +37,14 @@ class Convolution(nn.Module):
         self.output = nn.Linear(dim, dim)
 
     def forward(self, frames: Frames) -> Tensor:
-        gated = frames.with_data(functional.glu(self.input(frames.data))).grid()
-        mixed = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.output(functional.silu(self.norm(frames.from_grid(mixed).data)))
+        halves = self.input(frames.data)
+        if isinstance(frames, Packed) and library.takes(halves, self.depthwise.groups):
+            mixed = GatedConvolution.apply(halves, self.depthwise.weight, self.depthwise.bias, frames.starts)
+        else:
+            gated = frames.with_data(functional.glu(halves)).grid()
+            grid = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+            mixed = frames.from_grid(grid).data
+        return self.output(functional.silu(self.norm(mixed)))
 
 
 class BidirectionalLstm(nn.Module):
@@ -88,8 +99,10 @@ class Residual(nn.Module):
         self.scale = scale
 
     def forward(self, frames: Frames) -> Frames:
-        change = self.dropout(self.layer(frames.with_data(self.norm(frames.data))))
-        return frames.with_data(frames.data.add(change, alpha=self.scale))
+        change = self.layer(frames.with_data(self.norm(frames.data)))
+        if self.training and self.dropout.p and _fuses(frames, change):
+            return frames.with_data(AddDropout.apply(frames.data, change, self.scale, self.dropout.p))
+        return frames.with_data(frames.data.add(self.dropout(change), alpha=self.scale))
 
 
 class Norm(nn.Module):
@@ -99,3 +112,8 @@ class Norm(nn.Module):
 
     def forward(self, frames: Frames) -> Frames:
         return frames.with_data(self.norm(frames.data))
+
+
+def _fuses(frames: Frames, data: Tensor) -> bool:
+    """Padded frames always take the plain path, which is the reference."""
+    return isinstance(frames, Packed) and library.takes(data, data.shape[-1])

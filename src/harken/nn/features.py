@@ -61,8 +61,8 @@ class LogMel(nn.Module):
             # The extra window leaves a frame to compute even when every clip is shorter than one.
             samples = functional.pad(waveforms.data.to(self.window.dtype), (0, self.window_samples))
             windows = samples.unfold(1, self.window_samples, self.hop_samples) * self.window
-            spectra = torch.fft.rfft(windows, self.fft_size)
-            power = spectra.real.square() + spectra.imag.square()
+            squares = torch.view_as_real(torch.fft.rfft(windows, self.fft_size)).square()
+            power = squares[..., 0] + squares[..., 1]
             log_mel = (power @ self.filters + _POWER_FLOOR).log()
             return _normalize(Padded(log_mel, self.output_lengths(waveforms.lengths)))
 

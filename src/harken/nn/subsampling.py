@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from harken.nn.kernels import library
+from harken.nn.kernels.convolution import DenseConvolution, StridedConvolution
 from harken.sequences import Packed, Padded
 from harken.spec import Spec
 
@@ -33,7 +35,7 @@ class Subsampler(nn.Module):
 
     def __init__(self, spec: SubsamplingSpec, input_dim: int, output_dim: int, *, spectral: bool) -> None:
         super().__init__()
-        self.factor, self.spectral = spec.factor, spectral
+        self.factor, self.channels, self.spectral = spec.factor, spec.channels, spectral
         channels, bands = (1, input_dim) if spectral else (input_dim, 1)
         width = spec.channels if spectral else output_dim
         kernel, padding = ((3, 3), (0, 1)) if spectral else ((3, 1), (0, 0))
@@ -57,7 +59,9 @@ class Subsampler(nn.Module):
         extended = self._extend(features)
         # Each row keeps one output's worth of frames beyond its own, which parts it from the next.
         strip = Padded(extended, (lengths + 1) * self.factor).pack().data
-        frames = self._convolve(functional.pad(strip, (0, 0, 0, self.factor))[None])[0]
+        strip = functional.pad(strip, (0, 0, 0, self.factor))
+        fuses = self.spectral and not strip.requires_grad and library.takes(strip, self.channels)
+        frames = self._run_kernels(strip) if fuses else self._convolve(strip[None])[0]
         rows_before = torch.repeat_interleave(lengths)
         kept = (torch.arange(len(rows_before)) + rows_before).to(frames.device, non_blocking=True)
         return Packed(self.projection(frames.index_select(0, kept)), lengths)
@@ -73,6 +77,20 @@ class Subsampler(nn.Module):
         """(rows, time, dim) to (rows, less time, channels * bands), channels-last throughout for speed."""
         image = grid[..., None] if self.spectral else grid[:, :, None]
         return self.convolutions(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(2)
+
+    def _run_kernels(self, strip: Tensor) -> Tensor:
+        """`_convolve` for one row of spectra."""
+        image = strip[..., None]
+        for layer in self.convolutions:
+            if not isinstance(layer, nn.Conv2d):  # A ReLU, which each branch below applies itself.
+                continue
+            if layer.groups == layer.in_channels:
+                image = StridedConvolution.apply(image, layer.weight, layer.bias)
+            elif layer.kernel_size == (1, 1):
+                image = functional.linear(image, layer.weight.flatten(1), layer.bias).relu()
+            else:
+                image = DenseConvolution.apply(image, layer.weight, layer.bias)
+        return image.flatten(1)
 
 
 def _keep_variance(layer: nn.Conv2d | nn.Linear, activation: Literal["linear", "relu"]) -> nn.Module:

@@ -1,0 +1,27 @@
+"""Switches for the paths that stand in for plain torch. Training checks each one before step 1."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class FastPath:
+    name: str
+    on: bool
+
+    @contextmanager
+    def turned(self, on: bool) -> Iterator[None]:
+        before, self.on = self.on, on
+        try:
+            yield
+        finally:
+            self.on = before
+
+
+ALLOWED = os.environ.get("HARKEN_FAST_PATHS") != "0"
+KERNELS = FastPath("the fused CPU kernels", on=ALLOWED)
+# What these two do depends on the card, the driver and torch, so they are off until they have been checked.
+VARIABLE_LENGTH = FastPath("variable-length attention", on=False)
+COMPILED = FastPath("compiled blocks", on=False)

@@ -1,0 +1,127 @@
+"""Each CPU kernel against plain torch, for outputs and gradients."""
+
+import ctypes
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from harken.nn.attention import SelfAttention
+from harken.nn.blocks import Convolution
+from harken.nn.kernels import library
+from harken.nn.kernels.attention import PackedAttention
+from harken.nn.kernels.dropout import AddDropout, SiluDropout
+from harken.nn.subsampling import SubsamplingSpec
+from harken.sequences import Packed, Padded
+
+LENGTHS = st.lists(st.integers(0, 80), min_size=1, max_size=4).filter(any)
+
+
+@pytest.fixture(autouse=True, scope="module", params=["own", "AVX2"])
+def vector_width(request):
+    """The CPU's widest vectors, and the narrower ones that most other machines have."""
+    if not library.takes(torch.zeros(1)):
+        pytest.skip("there is no C++ compiler with OpenMP")
+    if request.param != "own" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("AVX2 is this CPU's own, or beyond it")
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param != "own":
+            narrow = ctypes.CDLL(library.build(request.param))
+            patch.setattr(library, "_library", lambda: narrow)
+        yield
+
+
+def with_grads(output, *inputs):
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return output, *torch.autograd.grad(output, inputs, direction)
+
+
+def assert_all_close(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        torch.testing.assert_close(one, other, rtol=1e-4, atol=2e-5 * max(1, float(other.detach().abs().max())))
+
+
+def assert_as_on_padded_frames(layer, dim, lengths):
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    frames = Packed(torch.randn(sum(lengths), dim, requires_grad=True), torch.tensor(lengths))
+    inputs = frames.data, *layer.parameters()
+    plain = frames.from_grid(layer(frames.pad())).data
+    assert_all_close(with_grads(layer(frames), *inputs), with_grads(plain, *inputs))
+
+
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+@given(LENGTHS, st.sampled_from([2, 6, 24, 44, 64]), st.integers(1, 3))
+def test_attention(positions, lengths, head_dim, heads):
+    torch.manual_seed(0)
+    assert_as_on_padded_frames(SelfAttention(head_dim * heads, heads, positions, 0), head_dim * heads, lengths)
+
+
+@given(LENGTHS, st.sampled_from([16, 48]), st.sampled_from([1, 3, 15, 31]))
+def test_gated_convolution(lengths, dim, kernel_size):
+    torch.manual_seed(0)
+    assert_as_on_padded_frames(Convolution(dim, kernel_size), dim, lengths)
+
+
+@given(LENGTHS, st.sampled_from(["plain", "depthwise"]), st.sampled_from([1, 2, 4, 8]), st.integers(1, 11))
+def test_subsampling(lengths, kind, factor, bands):
+    torch.manual_seed(0)
+    layer = SubsamplingSpec(kind=kind, factor=factor, channels=32).build(bands, 4, spectral=True)
+    for weight in layer.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    features = Padded.from_rows([torch.randn(length, bands) for length in [*lengths, 8]])
+    plain, weights = layer.forward_padded(features).pack().data, list(layer.parameters())
+    assert_all_close(with_grads(layer(features).data, *weights), with_grads(plain, *weights))
+
+
+def seeded(function, *arguments):
+    torch.manual_seed(5)
+    return function.apply(*arguments)
+
+
+def mask_of(shape, rate):
+    return seeded(AddDropout, torch.zeros(shape), torch.ones(shape), 1, rate)
+
+
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_fused_dropout_equals_plain_torch_with_the_same_mask(rate):
+    base, data = (torch.linspace(-limit, limit, 4800).view(-1, 48).requires_grad_() for limit in (1, 100))
+    mask = mask_of(data.shape, rate)
+    assert_all_close(
+        with_grads(seeded(SiluDropout, data, rate), data), with_grads(functional.silu(data) * mask, data)
+    )
+    assert_all_close(
+        with_grads(seeded(AddDropout, base, data, 0.5, rate), base, data),
+        with_grads(base + 0.5 * mask * data, base, data),
+    )
+
+
+def test_attention_dropout_equals_plain_torch_with_the_same_mask():
+    length, still = 48, torch.cat([torch.ones(48, 24), torch.zeros(48, 24)], 1)
+    qkv = torch.randn(length, 3, 1, 48, requires_grad=True)
+    queries, keys, values = qkv[:, :, 0].unbind(1)
+    plain = ((queries @ keys.T / 48**0.5).softmax(-1) * mask_of((length, length), 0.3)) @ values
+    fused = seeded(PackedAttention, qkv, still, None, None, torch.tensor([0, length]), length, 0.3)
+    assert_all_close(with_grads(fused, qkv), with_grads(plain, qkv))
+
+
+def test_masks_have_the_stated_rate_and_no_pattern():
+    shape = 1000, 1024
+    first, second = mask_of(shape, 0.1), AddDropout.apply(torch.zeros(shape), torch.ones(shape), 1, 0.1)
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert float((first == 0).float().mean()) == pytest.approx(0.1, abs=1e-3)
+    others = second, first.roll(1, 0), first.roll(1, 1), first.roll(16, 1)
+    correlations = torch.stack([mask.flatten() for mask in (first, *others)]).corrcoef()[0, 1:]
+    assert correlations.abs().max() < 4e-3
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_never_hidden_and_stays_in_its_row(value):
+    data = torch.randn(30, 16)
+    data[3, 5] = value
+    frames = Packed(data, torch.tensor([10, 20]))
+    for layer in (SelfAttention(16, 2, "relative", 0), SelfAttention(16, 2, "rotary", 0), Convolution(16, 3)):
+        assert [bool(row.isfinite().all()) for row in frames.with_data(layer(frames)).rows()] == [False, True]
+    assert not SiluDropout.apply(data, 0).isfinite().all()
