@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from harken.cli.main import main as harken
+from harken.training.acceleration import accelerate, candidates
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import small
@@ -60,6 +61,14 @@ class Check:
             self.passed &= agrees
             cells.append(f"{name} {difference:.1e}{'' if agrees else ' DIFFERS'}")
         print(f"{recipe:<18}{', '.join(cells)}; {self._cost(recipe)}", flush=True)
+
+    def fast_paths(self) -> None:
+        """Long runs compile their blocks, which the short ones here would not repay."""
+        spec, device = small.small_encoder(dim=256).spec, torch.device(self._accelerator)
+        on_gpu = device.type == "cuda"
+        paths = candidates(spec, device, "bf16-mixed" if on_gpu else "32-true")
+        accelerate(spec, paths, device, lambda: torch.autocast(device.type, torch.bfloat16, enabled=on_gpu))
+        print("; ".join(f"{path.name}: {'as plain torch' if path.on else 'FALLS BACK'}" for path in paths))
 
     def _cost(self, recipe: str) -> str:
         """From scratch at size medium on a GPU. The small parts show only overheads."""
@@ -112,6 +121,7 @@ def main() -> int:
             check.agreement(
                 recipe, parallel=torch.cuda.device_count() > 1 and recipe in ("ctc_conformer", "slam_asr")
             )
+        check.fast_paths()
     return 0 if check.passed else 1
 
 

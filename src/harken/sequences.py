@@ -162,6 +162,11 @@ class Packed(_Sequences):
         """The valid steps of a tensor laid out like `grid()`."""
         return self.with_data(grid.flatten(0, 1).index_select(0, self._layout.slots))
 
+    def prepare(self) -> None:
+        """Make the index tensors now, so that compiled code finds them as its inputs."""
+        for name in ("mask", "slots", "starts"):
+            getattr(self._layout, name)
+
     def pad(self) -> Padded:
         return Padded(self.grid(), self.lengths)
 

@@ -1,7 +1,9 @@
 import pytest
 import torch
-from small import batch_for, small_model
+from small import batch_for, small_encoder, small_model
 
+from harken.errors import HarkenError
+from harken.models.ctc import CtcModel, CtcSpec
 from harken.sequences import Padded
 from harken.testing import random_inputs
 
@@ -102,3 +104,39 @@ def test_mixed_precision_keeps_the_loss_in_fp32_and_close(settings):
     loss.backward()
     assert loss.dtype == torch.float32
     torch.testing.assert_close(loss, model(batch).sum, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["conformer", "transformer", "lstm"])
+def test_intermediate_ctc_is_the_loss_of_the_same_model_cut_short(kind):
+    spec = CtcSpec(intermediate_weight=0.4, intermediate_blocks=[1, 2])
+    model = CtcModel(small_encoder(kind, num_layers=3), "abcde", spec)
+    batch = batch_for(model, [9000, 5000], [[1, 2, 3], [4]])
+    losses = []
+    for depth in (1, 2, 3):
+        short = CtcModel(small_encoder(kind, num_layers=depth), "abcde")
+        short.head, short.encoder.subsampler = model.head, model.encoder.subsampler
+        short.encoder.blocks = torch.nn.Sequential(*model.encoder.blocks[:depth], *model.encoder.blocks[3:])
+        losses.append(short(batch).sum)
+    torch.testing.assert_close(model(batch).sum, 0.2 * losses[0] + 0.2 * losses[1] + 0.6 * losses[2])
+
+
+def test_a_block_that_is_not_there_is_refused():
+    with pytest.raises(HarkenError, match="names block 2, but this encoder can be tapped after 1"):
+        CtcModel(small_encoder(), "abc", CtcSpec(intermediate_weight=0.3, intermediate_blocks=[2]))
+
+
+def test_consistency_regularisation_equals_its_definition_over_valid_frames():
+    masks = {"time_masks": 2, "warp_frames": 3}
+    model = CtcModel(small_encoder(spec_augment=masks), "abcde", CtcSpec(consistency_weight=0.2))
+    batch = batch_for(model, [9000, 5000], [[1, 2, 3], [4]])
+    views = [model.head.log_probs(model.encoder(batch.inputs, seeds)) for seeds in ([0, 1], [1, 0])]
+    a, b = (view.pack().data for view in views)
+    apart = sum(torch.kl_div(own, other.detach(), 2, log_target=True) for own, other in ((a, b), (b, a)))
+    expected = (sum(model.head.loss(view, batch).sum for view in views) + 0.2 * apart) / 2
+    loss = model(batch)
+    assert (loss.count, apart > 0) == (4, True)
+    torch.testing.assert_close(loss.sum, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(total, model.head.weight) for total in (loss.sum, expected))
+    )
+    assert list(model(batch.without_seeds()).parts) == ["ctc"]

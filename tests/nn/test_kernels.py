@@ -40,7 +40,9 @@ def with_grads(output, *inputs):
 
 def assert_all_close(actual, expected):
     for one, other in zip(actual, expected, strict=True):
-        torch.testing.assert_close(one, other, rtol=1e-4, atol=2e-5 * max(1, float(other.detach().abs().max())))
+        torch.testing.assert_close(
+            one, other, rtol=1e-4, atol=2e-5 * max(1, float(other.detach().abs().max()))
+        )
 
 
 def assert_as_on_padded_frames(layer, dim, lengths):
@@ -56,7 +58,9 @@ def assert_as_on_padded_frames(layer, dim, lengths):
 @given(LENGTHS, st.sampled_from([2, 6, 24, 44, 64]), st.integers(1, 3))
 def test_attention(positions, lengths, head_dim, heads):
     torch.manual_seed(0)
-    assert_as_on_padded_frames(SelfAttention(head_dim * heads, heads, positions, 0), head_dim * heads, lengths)
+    assert_as_on_padded_frames(
+        SelfAttention(head_dim * heads, heads, positions, 0), head_dim * heads, lengths
+    )
 
 
 @given(LENGTHS, st.sampled_from([16, 48]), st.sampled_from([1, 3, 15, 31]))

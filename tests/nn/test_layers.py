@@ -6,13 +6,15 @@ import torch
 import torchaudio
 from hypothesis import given
 from hypothesis import strategies as st
+from small import small_encoder
 
 from harken.nn.attention import RelativePositions, rotate
-from harken.nn.augmentation import SpecAugment
+from harken.nn.augmentation import SpecAugment, other_view
 from harken.nn.blocks import BidirectionalLstm
 from harken.nn.features import FeaturesSpec
 from harken.nn.subsampling import SubsamplingSpec
 from harken.sequences import Padded
+from harken.testing import check_encoder, random_inputs
 
 
 def test_log_mel_equals_torchaudios():
@@ -85,3 +87,36 @@ def test_a_time_mask_longer_than_the_clip_hides_only_its_share():
     augment = SpecAugment(frequency_masks=0, time_masks_per_second=5, time_mask_seconds=1, time_share=0.25)
     masked = augment.apply(Padded.from_rows([torch.ones(20, 4)] * 100), range(100), 100)
     assert set((masked.data[..., 0] == 0).sum(1).tolist()) == {0, 1, 2, 3, 4, 5}
+
+
+@given(st.lists(st.integers(0, 60), min_size=1, max_size=3).filter(any), st.integers(0, 2**63 - 1))
+def test_a_time_warp_keeps_the_order_and_the_ends_and_serves_both_views(lengths, seed):
+    augment = SpecAugment(frequency_masks=0, time_masks=0, warp_frames=5)
+    ramps = Padded.from_rows([torch.arange(float(length))[:, None] for length in lengths])
+    first, second = (augment.apply(ramps, [each] * len(lengths), 100) for each in (seed, other_view(seed)))
+    assert torch.equal(first.grid(), second.grid())
+    for ramp, warped in zip(ramps.rows(), first.rows(), strict=True):
+        assert (warped.diff(dim=0) > 0).all()
+        assert ((warped - ramp).abs() <= 5.001).all()
+        assert torch.equal(warped[-1:], ramp[-1:])
+
+
+def test_global_normalisation_is_fitted_once_and_saved():
+    spec = FeaturesSpec(kind="precomputed", dim=3, normalization="global")
+    features, clips = spec.build(), [5 + 3 * torch.randn(length, 3) for length in (40, 7, 90)]
+    features.calibrate(clips)
+    (restored := spec.build()).load_state_dict(features.state_dict())
+    restored.calibrate([torch.zeros(9, 3)])
+    variance, mean = torch.var_mean(restored(Padded.from_rows(clips)).pack().data, 0, correction=0)
+    torch.testing.assert_close((mean, variance), (torch.zeros(3), torch.ones(3)), atol=1e-3, rtol=0)
+
+
+def test_batch_norm_learns_from_valid_frames_alone_and_ignores_batch_mates_in_evaluation():
+    encoder = small_encoder(convolution_norm="batch")
+    norm, seen = encoder.blocks[0][2].layer.norm, []
+    norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    frames = encoder(random_inputs(encoder, [9000, 2000]))
+    assert len(seen[0]) == frames.lengths.sum()
+    torch.testing.assert_close(norm.running_mean, 0.1 * seen[0].mean(0))
+    assert encoder(random_inputs(encoder, [900])).data.shape[1] == 1
+    check_encoder(encoder)

@@ -1,7 +1,7 @@
 """The contract that every encoder keeps. `harken.testing.check_encoder` tests it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -29,6 +29,8 @@ class Encoder(nn.Module, ABC):
     """Whether it has a `forward_padded`, which `torch.export` can trace for any lengths."""
     head: Head | None = None
     """The CTC output layer that a pretrained encoder came with."""
+    num_taps = 0
+    """`tapped` can give the frames after each of this many blocks, counted from 1."""
 
     @abstractmethod
     def output_lengths(self, num_samples: Tensor) -> Tensor:
@@ -37,6 +39,13 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def forward(self, inputs: Padded, seeds: Sequence[int] | None = None) -> Padded:
         """(rows, frames, output_dim). In training, `seeds` fix each row's augmentation."""
+
+    def tapped(self, inputs: Padded, seeds: Sequence[int] | None, blocks: Sequence[int]) -> list[Padded]:
+        """The frames after each of `blocks`, and then the output."""
+        return [self(inputs, seeds)]
+
+    def calibrate(self, clips: Iterable[Tensor]) -> None:
+        """Called before training with some of the training clips, which are read only if they are used."""
 
 
 class EncoderSpec(Spec, ABC):

@@ -1,5 +1,7 @@
 """The Conformer of Gulati and others (2020): attention and convolution between two half feed-forwards."""
 
+from typing import Literal
+
 from pydantic import PositiveInt, field_validator
 from torch import nn
 
@@ -12,6 +14,8 @@ from harken.nn.blocks import Convolution, Norm, Residual
 class ConformerSpec(TransformerSpec):
     kind: str = "conformer"
     kernel_size: PositiveInt = 15
+    convolution_norm: Literal["layer", "batch"] = "layer"
+    """Published Conformers use `batch`, with which a clip's output in training depends on its batch mates."""
 
     @field_validator("kernel_size")
     @classmethod
@@ -27,7 +31,11 @@ class ConformerSpec(TransformerSpec):
         return nn.Sequential(
             self._feed_forward(scale=0.5),
             self._attention(),
-            Residual(Convolution(self.dim, self.kernel_size), self.dim, self.dropout),
+            Residual(
+                Convolution(self.dim, self.kernel_size, self.convolution_norm == "batch"),
+                self.dim,
+                self.dropout,
+            ),
             self._feed_forward(scale=0.5),
             Norm(self.dim),
         )

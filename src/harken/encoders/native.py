@@ -1,13 +1,14 @@
 """What the Conformer, the Transformer and the LSTM share: features, subsampling, then a stack of blocks."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from harken.encoders.base import Encoder, EncoderSpec
 from harken.nn.augmentation import SpecAugment
+from harken.nn.compiling import run_block
 from harken.nn.features import FeaturesSpec
 from harken.nn.subsampling import SubsamplingSpec
 from harken.sequences import Padded
@@ -23,7 +24,10 @@ class NativeEncoderSpec(EncoderSpec):
 
     @abstractmethod
     def build_blocks(self) -> nn.Module:
-        """A module from `Frames` to `Frames`, `dim` wide."""
+        """A module from `Frames` to `Frames`, `dim` wide.
+
+        An `nn.Sequential` can be tapped. It holds the `num_layers` blocks, and then any closing layers.
+        """
 
     def build(self) -> "NativeEncoder":
         return NativeEncoder(self)
@@ -44,18 +48,34 @@ class NativeEncoder(Encoder):
         self.subsampler = spec.subsampling.build(spec.features.dim, spec.dim, spectral=spectral)
         self.dropout = nn.Dropout(spec.dropout)
         self.blocks = spec.build_blocks()
+        self.num_taps = spec.num_layers - 1 if isinstance(self.blocks, nn.Sequential) else 0
 
     def output_lengths(self, num_samples: Tensor) -> Tensor:
         return self.subsampler.output_lengths(self.features.output_lengths(num_samples))
 
+    def calibrate(self, clips: Iterable[Tensor]) -> None:
+        self.features.calibrate(clips)
+
     def forward(self, inputs: Padded, seeds: Sequence[int] | None = None) -> Padded:
+        return self.tapped(inputs, seeds, ())[0]
+
+    def tapped(self, inputs: Padded, seeds: Sequence[int] | None, blocks: Sequence[int]) -> list[Padded]:
         features = self.features(inputs)
         if self.training and seeds is not None and self.spec.spec_augment:
             features = self.spec.spec_augment.apply(features, seeds, self.spec.features.frames_per_second)
         frames = self.subsampler(features)
-        if len(frames.data):  # Convolutions and LSTMs refuse a batch with no frames at all.
-            frames = self.blocks(frames.with_data(self.dropout(frames.data)))
-        return frames.pad()
+        if not len(frames.data):  # Convolutions and LSTMs refuse a batch with no frames at all.
+            return [frames.pad()] * (len(blocks) + 1)
+        frames = frames.with_data(self.dropout(frames.data))
+        if not isinstance(self.blocks, nn.Sequential):
+            return [self.blocks(frames).pad()]
+        layers, tapped = list(self.blocks), []
+        for number, block in enumerate(layers[: self.spec.num_layers], 1):
+            frames = run_block(block, frames, self.training)
+            if number in blocks:
+                tapped.append(frames)
+        closing = nn.Sequential(*layers[self.spec.num_layers :])
+        return [closing(each).pad() for each in (*tapped, frames)]
 
     def forward_padded(self, inputs: Padded) -> Padded:
         """Inference with the same weights and no packing: the tests' reference, and what can be exported."""

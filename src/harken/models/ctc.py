@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
 from harken.batch import Batch, Languages
@@ -14,7 +15,8 @@ from harken.encoders import Encoder, EncoderSpec
 from harken.errors import HarkenError
 from harken.models.base import MODELS, Loss, Model, ModelSpec, Rejection
 from harken.models.ctc_vocabulary import HeadChoice, keep_or_replace
-from harken.nn.ctc import ctc_loss, frames_needed
+from harken.nn.augmentation import other_view
+from harken.nn.ctc import ctc_loss, disagreement, frames_needed
 from harken.nn.vocabulary import copy_rows
 from harken.sequences import Padded
 from harken.text.tokenizers import Tokenizer, TokenizerSpec
@@ -25,6 +27,12 @@ class CtcSpec(ModelSpec):
     kind: str = "ctc"
     head: HeadChoice = "auto"
     """What becomes of the head that a pretrained encoder came with."""
+    intermediate_weight: float = Field(0.0, ge=0, lt=1)
+    """The share of the loss that is taken at `intermediate_blocks`, through the same head (InterCTC)."""
+    intermediate_blocks: tuple[PositiveInt, ...] = ()
+    """Unset, it is the middle block of an encoder that can be tapped."""
+    consistency_weight: NonNegativeFloat = 0.0
+    """Trains on two differently masked views of each clip, and draws their outputs together (CR-CTC)."""
     has_first_stage: ClassVar[bool] = True
 
     def make_tokenizer(
@@ -42,7 +50,7 @@ class CtcSpec(ModelSpec):
         return trained
 
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "CtcModel":
-        model = CtcModel(encoder, tokenizer.pieces)
+        model = CtcModel(encoder, tokenizer.pieces, self)
         if old := encoder.head:
             copy_rows(model.head.weight, tokenizer.pieces, old.weight, old.pieces)
             copy_rows(model.head.bias, tokenizer.pieces, old.bias, old.pieces)
@@ -54,17 +62,42 @@ class CtcModel(Model):
 
     ctc_alone = True
 
-    def __init__(self, encoder: Encoder, pieces: Sequence[str]) -> None:
+    def __init__(self, encoder: Encoder, pieces: Sequence[str], spec: CtcSpec | None = None) -> None:
         super().__init__(encoder)
+        self.spec = spec = spec or CtcSpec()
         self.head = CtcHead(encoder.output_dim, pieces)
+        if beyond := [block for block in spec.intermediate_blocks if block > encoder.num_taps]:
+            raise HarkenError(
+                f"model.intermediate_blocks names block {beyond[0]}, but this encoder can be tapped after "
+                f"{encoder.num_taps} of its blocks. Name earlier ones, or leave the setting out."
+            )
+        middle = [(encoder.num_taps + 1) // 2] if encoder.num_taps else []
+        self._taps = (spec.intermediate_blocks or middle) if spec.intermediate_weight else []
 
     def ctc_log_probs(self, inputs: Padded) -> Padded:
         return self.head.log_probs(self.encoder(inputs))
 
     def forward(self, batch: Batch) -> Loss:
+        twice = bool(self.spec.consistency_weight and self.training and batch.seeds)
+        views = _two_views(batch) if twice else batch
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.in_first_stage):
-            frames = self.encode(batch)
-        return self.head.loss(frames, batch)
+            if self._taps and not self.frame_cache:
+                *inner, frames = self.encoder.tapped(views.inputs, views.seeds, self._taps)
+            else:
+                inner, frames = [], self.encode(views)
+        log_probs = self.head.log_probs(frames)
+        last, share = self.head.loss(log_probs, views), self.spec.intermediate_weight if inner else 0
+        parts = {"ctc": (1 - share) * last.sum}
+        if inner:
+            sums = [self.head.loss(self.head.log_probs(each), views).sum for each in inner]
+            parts["intermediate"] = share * torch.stack(sums).mean()
+        if twice:
+            parts["consistency"] = self.spec.consistency_weight * disagreement(log_probs)
+            parts = {name: part / 2 for name, part in parts.items()}
+        detached = {name: part.detach() for name, part in parts.items()}
+        return Loss(
+            torch.stack(list(parts.values())).sum(), int(batch.targets.lengths.sum()), detached, last.blanks
+        )
 
     def complete(self, search: Search) -> Search:
         search.require_only("a CTC model", ["ctc"], CTC_SETTINGS)
@@ -82,6 +115,12 @@ class CtcModel(Model):
         return [self.head]
 
 
+def _two_views(batch: Batch) -> Batch:
+    rows, seeds = [*range(len(batch.ids))] * 2, batch.seeds or ()
+    inputs, targets = batch.inputs.select(rows), batch.targets.select(rows)
+    return Batch([*batch.ids] * 2, inputs, targets, [*seeds, *map(other_view, seeds)])
+
+
 class CtcHead(nn.Linear):
     """The blank is the last class, so that a token's id is also its class."""
 
@@ -92,10 +131,10 @@ class CtcHead(nn.Linear):
     def log_probs(self, frames: Padded) -> Padded:
         return frames.with_data(self(frames.grid()).float().log_softmax(-1))
 
-    def loss(self, frames: Padded, batch: Batch) -> Loss:
-        log_probs, blank = self.log_probs(frames), len(self.pieces)
+    def loss(self, log_probs: Padded, batch: Batch) -> Loss:
+        blank, valid = len(self.pieces), log_probs.mask
         total = ctc_loss(log_probs, batch.targets, blank, batch.ids)
-        blanks = torch.stack([(log_probs.data.argmax(-1) == blank) & frames.mask, frames.mask]).sum((1, 2))
+        blanks = torch.stack([(log_probs.data.argmax(-1) == blank) & valid, valid]).sum((1, 2))
         return Loss(total, int(batch.targets.lengths.sum()), {"ctc": total.detach()}, blanks)
 
     @staticmethod

@@ -58,7 +58,7 @@ class CtcAttentionModel(Model):
     def forward(self, batch: Batch) -> Loss:
         require_ids_below(self._end, batch.targets, batch.ids)
         frames = self.encode(batch)
-        ctc = self.head.loss(frames, batch) if self.head else None
+        ctc = self.head.loss(self.head.log_probs(frames), batch) if self.head else None
         parts = {"ctc": self.spec.ctc_weight * ctc.sum} if ctc else {}
         if self.decoder:
             parts["attention"] = (1 - self.spec.ctc_weight) * self._decoder_loss(self.decoder, frames, batch)

@@ -19,9 +19,15 @@ def attend(
     queries: Frames, keys: Frames, values: Frames, bias: Tensor | None = None, dropout: float = 0.0
 ) -> Frames:
     """Attention within each row. Steps are (heads, head dim); `bias` is (rows, heads, time, time)."""
-    if isinstance(queries, Packed) and fast_paths.VARIABLE_LENGTH.on and bias is None and not dropout:
+    plain = bias is None and not dropout
+    if isinstance(queries, Packed) and plain and fast_paths.VARIABLE_LENGTH.on and values.data.itemsize == 2:
         return queries.with_data(_variable_length(queries, keys.data, values.data))
-    if isinstance(queries, Packed) and queries.data.device.type == "cpu" and bias is None:
+    if (
+        isinstance(queries, Packed)
+        and bias is None
+        and queries.data.is_cpu
+        and not torch.compiler.is_compiling()
+    ):
         # A CPU gains nothing from batching, so each row runs at its own length, with no mask.
         rows = zip(queries.rows(), keys.rows(), values.rows(), strict=True)
         return queries.with_data(
@@ -36,8 +42,13 @@ def attend(
 
 def _variable_length(queries: Packed, keys: Tensor, values: Tensor) -> Tensor:
     """FlashAttention on the rows as they lie. It needs a GPU and 16 bits, and has no bias and no dropout."""
-    starts, width = queries.starts.int(), queries.width
-    return cast(Tensor, varlen.varlen_attn(queries.data, keys, values, starts, starts, width, width))
+    starts, width, head_dim = queries.starts.int(), queries.width, values.shape[-1]
+    # Its heads are a multiple of 8 wide, and zeros change no score.
+    q, k, v = (
+        functional.pad(part.to(values.dtype), (0, -head_dim % 8)) for part in (queries.data, keys, values)
+    )
+    mixed = varlen.varlen_attn(q, k, v, starts, starts, width, width, scale=head_dim**-0.5)
+    return cast(Tensor, mixed)[..., :head_dim]
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float) -> Tensor:

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from harken.nn.kernels import library
 from harken.nn.kernels.convolution import GatedConvolution
 from harken.nn.kernels.dropout import AddDropout, SiluDropout
+from harken.nn.normalization import FrameBatchNorm
 from harken.sequences import Frames, Packed
 
 
@@ -26,14 +27,14 @@ class FeedForward(nn.Module):
 
 
 class Convolution(nn.Module):
-    """The Conformer's convolution module, with LayerNorm so that no statistic spans a batch."""
+    """The Conformer's convolution module. With LayerNorm, no statistic spans a batch."""
 
-    def __init__(self, dim: int, kernel_size: int) -> None:
+    def __init__(self, dim: int, kernel_size: int, batch_norm: bool = False) -> None:
         super().__init__()
         self.input = nn.Linear(dim, 2 * dim)
         # Two-dimensional, because only that has a channels-last kernel, which needs no transposed copy.
         self.depthwise = nn.Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
-        self.norm = nn.LayerNorm(dim)
+        self.norm = FrameBatchNorm(dim) if batch_norm else nn.LayerNorm(dim)
         self.output = nn.Linear(dim, dim)
 
     def forward(self, frames: Frames) -> Tensor:

@@ -36,3 +36,10 @@ def ctc_loss(log_probs: Padded, targets: Padded, blank: int, ids: Sequence[str])
     scores = log_probs.data.float().transpose(0, 1)
     labels = targets.data.to(scores.device, non_blocking=True)
     return functional.ctc_loss(scores, labels, log_probs.lengths, targets.lengths, blank, reduction="sum")
+
+
+def disagreement(log_probs: Padded) -> Tensor:
+    """The summed KL divergence between the rows' two halves, which are views of the same clips."""
+    own = log_probs.grid()  # Padding is equal in both, and so adds nothing.
+    other = own.detach().roll(len(own) // 2, 0)
+    return (other.exp() * (other - own)).sum()

@@ -1,9 +1,12 @@
 """Switches for the paths that stand in for plain torch. Training checks each one before step 1."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -18,6 +21,13 @@ class FastPath:
             yield
         finally:
             self.on = before
+
+    def give_up(self, cause: Exception | str) -> None:
+        self.on = False
+        reason = (str(cause).strip() or type(cause).__name__).splitlines()[0]
+        log.warning(
+            f"Plain torch takes the place of {self.name} ({reason}). The run is slower, and still right."
+        )
 
 
 ALLOWED = os.environ.get("HARKEN_FAST_PATHS") != "0"

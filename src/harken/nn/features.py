@@ -1,5 +1,7 @@
 """Front ends: from an encoder's input to normalised feature frames."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Literal, Self
 
 import torch
@@ -8,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from harken.errors import HarkenError
+from harken.nn.normalization import GlobalStatistics, by_utterance
 from harken.sequences import Padded
 from harken.spec import Spec
+
+_POWER_FLOOR = 1e-8  # About the quantisation noise of 16-bit audio.
 
 
 class FeaturesSpec(Spec):
@@ -20,6 +25,8 @@ class FeaturesSpec(Spec):
     """Input steps a second: samples, or precomputed frames."""
     window_seconds: PositiveFloat = 0.025
     hop_seconds: PositiveFloat = 0.01
+    normalization: Literal["utterance", "global"] = "utterance"
+    """Whose mean and variance are taken out: each utterance's own, or the training set's."""
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -34,18 +41,38 @@ class FeaturesSpec(Spec):
     def frames_per_second(self) -> float:
         return 1 / self.hop_seconds if self.kind == "log_mel" else self.sample_rate
 
-    def build(self) -> "LogMel | Precomputed":
+    def build(self) -> "Features":
         return LogMel(self) if self.kind == "log_mel" else Precomputed(self)
 
 
-class LogMel(nn.Module):
+class Features(nn.Module, ABC):
+    def __init__(self, spec: FeaturesSpec) -> None:
+        super().__init__()
+        self.statistics = GlobalStatistics(spec.dim) if spec.normalization == "global" else None
+
+    @abstractmethod
+    def output_lengths(self, num_samples: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def raw(self, inputs: Padded) -> Padded:
+        """The frames before they are normalised."""
+
+    def forward(self, inputs: Padded) -> Padded:
+        return (self.statistics or by_utterance)(self.raw(inputs))
+
+    def calibrate(self, clips: Iterable[Tensor]) -> None:
+        if self.statistics:
+            self.statistics.fit(self.raw(Padded.from_rows([clip])).rows()[0] for clip in clips)
+
+
+class LogMel(Features):
     """Log-mel frames. Every window lies wholly inside its clip, so none sees padding."""
 
     window: Tensor
     filters: Tensor
 
     def __init__(self, spec: FeaturesSpec) -> None:
-        super().__init__()
+        super().__init__(spec)
         self.window_samples = round(spec.window_seconds * spec.sample_rate)
         self.hop_samples = round(spec.hop_seconds * spec.sample_rate)
         self.fft_size = 1 << (self.window_samples - 1).bit_length()
@@ -55,7 +82,7 @@ class LogMel(nn.Module):
     def output_lengths(self, num_samples: Tensor) -> Tensor:
         return (num_samples - self.window_samples + self.hop_samples).clamp(min=0) // self.hop_samples
 
-    def forward(self, waveforms: Padded) -> Padded:
+    def raw(self, waveforms: Padded) -> Padded:
         # Power spectra overflow 16 bits.
         with torch.autocast(waveforms.data.device.type, enabled=False):
             # The extra window leaves a frame to compute even when every clip is shorter than one.
@@ -64,35 +91,17 @@ class LogMel(nn.Module):
             squares = torch.view_as_real(torch.fft.rfft(windows, self.fft_size)).square()
             power = squares[..., 0] + squares[..., 1]
             log_mel = (power @ self.filters + _POWER_FLOOR).log()
-            return _normalize(Padded(log_mel, self.output_lengths(waveforms.lengths)))
+            return Padded(log_mel, self.output_lengths(waveforms.lengths))
 
 
-class Precomputed(nn.Module):
+class Precomputed(Features):
     """Frames that another program made."""
-
-    def __init__(self, spec: FeaturesSpec) -> None:
-        super().__init__()
 
     def output_lengths(self, num_frames: Tensor) -> Tensor:
         return num_frames
 
-    def forward(self, frames: Padded) -> Padded:
-        return _normalize(frames)
-
-
-_POWER_FLOOR = 1e-8  # About the quantisation noise of 16-bit audio.
-_VARIANCE_FLOOR = 1e-3
-
-
-def _normalize(features: Padded) -> Padded:
-    """Centre each dimension and scale the whole, by each utterance's own valid frames.
-
-    One scale serves all dimensions: a scale for each would blow up the empty bands of telephone speech.
-    """
-    counts = features.mask.sum(1).clamp(min=1)[:, None, None]
-    centred = features.with_data(features.data - features.grid().sum(1, keepdim=True) / counts).grid()
-    variance = centred.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts
-    return features.with_data(centred * (variance + _VARIANCE_FLOOR).rsqrt())
+    def raw(self, frames: Padded) -> Padded:
+        return frames
 
 
 def _mel_filters(fft_size: int, spec: FeaturesSpec) -> Tensor:

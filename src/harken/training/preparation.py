@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import filelock
 import numpy as np
 import torch
 
+from harken.audio.reading import AudioError
 from harken.data.clips import Clips, InputFormat
 from harken.data.corpus import Corpus
 from harken.data.loading import StepLoader
@@ -31,6 +34,7 @@ from harken.training.weight_report import require_no_frozen_noise
 
 log = logging.getLogger(__name__)
 
+_CALIBRATION_CLIPS = 1000
 _HEAD_START_SECONDS = 30  # For the first rank, whose notices are the ones that reach the log.
 _SAFE_DEVICE_SECONDS = 100.0  # Where running out of memory cannot be survived: on a CPU, and under FSDP.
 
@@ -127,9 +131,16 @@ def prepare(
         else experiment.batch.device_seconds,
         model.encoder.min_cost_seconds,
     )
+    model.encoder.calibrate(_sample(loader.clips))
     dev = {name: Clips(part, wanted, cache_bytes / 4 / len(sets.dev)) for name, part in sets.dev.items()}
     test = {name: Clips(part, wanted) for name, part in sets.test.items()}
     return Prepared(saved, loader, num_tokens, dev, test)
+
+
+def _sample(clips: Clips) -> Iterator[torch.Tensor]:
+    for row in range(0, len(clips.corpus), max(1, len(clips.corpus) // _CALIBRATION_CLIPS)):
+        with suppress(AudioError):  # Training will meet it too, and records it then.
+            yield torch.from_numpy(clips.read(row))
 
 
 def _require_languages(saved: SavedModel, experiment: Experiment, train: Corpus, *scored: Corpus) -> None:

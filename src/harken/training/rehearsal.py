@@ -23,6 +23,7 @@ from harken.inference.recognizer import Recognizer
 from harken.nn.weights import borrowed_state, decoding_precision, own_state
 from harken.scoring import Transcript, score
 from harken.testing import check_encoder
+from harken.training.acceleration import accelerate, candidates
 from harken.training.memory import BatchTooLarge, explaining_memory
 from harken.training.module import SpeechModule
 from harken.training.preparation import Prepared
@@ -44,6 +45,9 @@ class Rehearsal(Callback):
         module, started = cast(SpeechModule, pl_module), time.monotonic()
         buffers = [(buffer, buffer.clone()) for buffer in module.model.buffers()]
         with torch.random.fork_rng([module.device] if module.device.type == "cuda" else []):
+            spec, precision = module.experiment.encoder, trainer.precision_plugin.train_step_context
+            paths = candidates(spec, module.device, str(trainer.precision), module.max_steps)
+            accelerate(spec, paths, module.device, precision)
             with module.gathered() as model, decoding_precision(model):
                 # A GPU's convolutions and LSTMs round to TF32, and differently for each shape.
                 exact = module.device.type == "cpu" and not torch.is_autocast_enabled("cpu")

@@ -1,1 +1,1 @@
-"""Fused CPU kernels for packed frames. Each stands in for a few lines of plain torch in the layer that calls it."""
+"""Fused CPU kernels for packed frames. Each stands in for plain torch in the layer that calls it."""

@@ -21,7 +21,9 @@ class GatedConvolution(torch.autograd.Function):
         data, weight = data.contiguous(), weight.contiguous()
         ctx.save_for_backward(data, weight)
         ctx.shape = starts, len(starts) - 1, len(weight), weight.shape[-1]
-        call("gated_convolution", data, weight, bias, out := data.new_empty(len(data), len(weight)), *ctx.shape)
+        call(
+            "gated_convolution", data, weight, bias, out := data.new_empty(len(data), len(weight)), *ctx.shape
+        )
         return out
 
     @staticmethod
@@ -53,7 +55,10 @@ class StridedConvolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         image, taps, out = ctx.saved_tensors
-        image_grad, parts = torch.empty_like(image) if out is None else None, taps.new_zeros(_PARTS, *taps.shape)
+        image_grad, parts = (
+            torch.empty_like(image) if out is None else None,
+            taps.new_zeros(_PARTS, *taps.shape),
+        )
         shape = _PARTS, *image.shape[:2], taps.shape[1]
         call("strided_convolution_backward", image, taps, out, grad.contiguous(), image_grad, parts, *shape)
         taps_grad = parts.sum(0)

@@ -53,7 +53,11 @@ def draw_seed(rate: float) -> int:
 
 def _to_c(value: Tensor | int | float | None) -> object:
     if not isinstance(value, Tensor):
-        return value if value is None else (ctypes.c_double if isinstance(value, float) else ctypes.c_int64)(value)
+        return (
+            value
+            if value is None
+            else (ctypes.c_double if isinstance(value, float) else ctypes.c_int64)(value)
+        )
     if not (value.is_cpu and value.is_contiguous() and value.dtype in (torch.float32, torch.int64)):
         raise ValueError(f"A kernel takes contiguous fp32 on the host, not {value.dtype} on {value.device}.")
     return ctypes.c_void_p(value.data_ptr())
@@ -66,7 +70,7 @@ def _library() -> ctypes.CDLL | None:
     except (OSError, subprocess.CalledProcessError) as error:
         cause = str(getattr(error, "stderr", "") or error).strip().splitlines()[0]
         log.warning(
-            f"The fast CPU kernels cannot be built ({cause}), so plain torch takes their place and is slower. "
+            f"The fast CPU kernels cannot be built ({cause}), so slower plain torch runs instead. "
             "Install g++, or name a C++ compiler with OpenMP in CXX."
         )
         return None

@@ -1,0 +1,96 @@
+"""The GPU's fast paths, with stand-ins for the card, and the check that admits any fast path."""
+
+from contextlib import nullcontext
+from itertools import pairwise
+
+import pytest
+import torch
+from small import small_encoder
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from harken.nn import attention, compiling
+from harken.nn.fast_paths import COMPILED, KERNELS, VARIABLE_LENGTH
+from harken.nn.kernels import dropout, library
+from harken.testing import random_inputs
+from harken.training.acceleration import accelerate, candidates
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def switches_restored():
+    with KERNELS.turned(True), VARIABLE_LENGTH.turned(False), COMPILED.turned(False):
+        yield
+
+
+def bf16():
+    return torch.autocast("cpu", torch.bfloat16)
+
+
+def flash_by_definition(queries, keys, values, starts, _starts, width, _width, *, scale):
+    assert (starts.dtype, queries.dtype, queries.shape[-1] % 8) == (torch.int32, torch.bfloat16, 0)
+    assert width == starts.diff().max()
+    rows = [[part[a:b].transpose(0, 1) for part in (queries, keys, values)] for a, b in pairwise(starts)]
+    return torch.cat([((scale * q @ k.mT).softmax(-1) @ v).transpose(0, 1) for q, k, v in rows])
+
+
+def refusing(*arguments, **options):
+    raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+
+
+def mixing_rows(queries, keys, values, *arguments, **options):
+    return 5 * values.flip(0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "complaint"), [(flash_by_definition, None), (refusing, "Ampere"), (mixing_rows, "differ by")]
+)
+def test_variable_length_attention_is_used_only_if_it_is_right(monkeypatch, caplog, kernel, complaint):
+    monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
+    accelerate(small_encoder(dim=24, num_heads=2).spec, [VARIABLE_LENGTH], CPU, bf16)
+    assert VARIABLE_LENGTH.on == (complaint is None)
+    assert (complaint or "") in caplog.text
+
+
+def test_a_wrong_cpu_kernel_is_turned_off(monkeypatch, caplog):
+    if not library.takes(torch.zeros(1)):
+        pytest.skip("there is no C++ compiler with OpenMP")
+    spec = small_encoder().spec
+    accelerate(spec, [KERNELS], CPU, nullcontext)
+    assert KERNELS.on
+    monkeypatch.setattr(dropout.SiluDropout, "backward", lambda ctx, grad: (grad, None))
+    accelerate(spec, [KERNELS], CPU, nullcontext)
+    assert not KERNELS.on
+    assert "Plain torch takes the place of the fused CPU kernels" in caplog.text
+
+
+def test_with_no_compiler_a_run_says_so_once_and_finishes(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("HARKEN_CACHE", str(tmp_path / "cache"))
+    library._library.cache_clear()
+    outcome = train()
+    library._library.cache_clear()
+    assert (outcome.status, outcome.err.count("no-such-compiler")) == (0, 1)
+
+
+def test_one_compiled_graph_serves_every_block_and_shape(monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", counter := CompileCounterWithBackend("eager"))
+    compiling._compiled.cache_clear()
+    encoder = small_encoder()
+    for lengths in ([9000, 5000, 7000], [12000, 3000], [20000, 9000, 4000, 9000, 15000]):
+        inputs = random_inputs(encoder, lengths)
+        with COMPILED.turned(True):
+            actual = encoder(inputs).data
+            assert COMPILED.on
+        torch.testing.assert_close(actual, encoder(inputs).data, rtol=1e-4, atol=1e-4)
+    compiling._compiled.cache_clear()
+    assert counter.frame_count == 1
+
+
+def test_only_paths_that_can_serve_the_encoder_are_tried():
+    assert candidates(small_encoder().spec, GPU, "bf16-mixed") == [VARIABLE_LENGTH, COMPILED]
+    assert candidates(small_encoder().spec, GPU, "bf16-mixed", max_steps=50) == [VARIABLE_LENGTH]
+    assert candidates(small_encoder().spec, GPU, "32-true") == [COMPILED]
+    assert candidates(small_encoder(positions="relative").spec, GPU, "bf16-mixed") == [COMPILED]
+    assert candidates(small_encoder("lstm").spec, GPU, "bf16-mixed") == []
+    assert candidates(small_encoder("lstm").spec, CPU, "32-true") == [KERNELS]
