@@ -26,9 +26,10 @@ model:
   llm: {source: HuggingFaceTB/SmolLM2-135M-Instruct, revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac}
   projector: {kind: stack, factor: 5, hidden_dim: 2048}
   match_embedding_scale: true
+  ctc_weight: 0.3
   prompt: {template: "Speech:{audio}\nTranscript:", chat: false}
 optimizer: {kind: adamw, lr: 1.0e-3, lr_factors: {}, weight_decay: 0.01, betas: [0.9, 0.98], clip_norm: 1.0}
-schedule: {first_stage_share: 0.7, warmup_share: 0.1, decay: linear, mask_in_warmup: false}
+schedule: {first_stage_share: 0.5, warmup_share: 0.1, decay: linear, mask_in_warmup: false}
 averaging: {share: 0.1}
-batch: {seconds: 30}
-trainer: {max_steps: 1000}
+batch: {seconds: 15}
+trainer: {max_steps: 1400}

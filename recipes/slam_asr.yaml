@@ -8,6 +8,8 @@ defaults:
 size: medium
 encoder:
   frozen: true
+model:
+  ctc_weight: 0.3
 data:
   normalizer: default
 optimizer:
@@ -15,11 +17,11 @@ optimizer:
   lr_factors: {encoder: 0.03, lora: 0.2}
   clip_norm: 1.0
 schedule:
-  first_stage_share: 0.7
+  first_stage_share: 0.5
 pace:
-  batch_seconds: [[1, 30], [100, 120], [1000, 400]]
-  epochs: [[1, 13], [100, 8], [1000, 3]]
+  batch_seconds: [[1, 15], [100, 120], [1000, 400]]
+  epochs: [[1, 9], [100, 5], [1000, 3]]
   min_steps: 600
   adapting:
-    epochs: [[1, 4], [100, 2.5], [1000, 1]]
+    epochs: [[1, 4.5], [100, 2.5], [1000, 1]]
     min_steps: 200

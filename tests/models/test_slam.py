@@ -174,3 +174,12 @@ def test_parts_that_cannot_work_are_refused(hub):
         slam(hub, "gpt2", prompt={"chat": True})
     with pytest.raises(HarkenError, match="must name linear layers"):
         slam(hub, "gpt2", {"lora": {"targets": ["q_proj"]}})
+
+
+def test_ctc_weight_adds_the_first_stages_loss_to_the_main_one(hub):
+    model, tokenizer = slam(hub, ctc_weight=0.3)
+    batch = batch_of(model, tokenizer, [30000, 9000], ["one", ""])
+    both = model(batch)
+    model.in_first_stage = True
+    assert model(batch).sum > 0
+    torch.testing.assert_close(both.sum, both.parts["cross_entropy"] + 0.3 * model(batch).sum)

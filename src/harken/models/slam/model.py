@@ -37,12 +37,13 @@ class SlamModel(Model):
         prompt: PromptTokens,
         match_scale: bool,
         unknown_token: int | None,
+        ctc_weight: float = 0.0,
     ) -> None:
         super().__init__(encoder)
         self.projector, self.llm, self.prompt = projector, llm, prompt
         self.alignment, self.cap = EmbeddingCtc(llm.dim, llm.num_tokens), OutputCap()
         self.token_seconds = _HOUR / max(1, self._num_frames(_HOUR * encoder.sample_rate))
-        self._match_scale, self._unknown_token = match_scale, unknown_token
+        self._match_scale, self._unknown_token, self._ctc_weight = match_scale, unknown_token, ctc_weight
         self._room = llm.context - len(prompt.before) - len(prompt.after)
         sample = llm.embed(torch.arange(0, llm.num_tokens, max(1, llm.num_tokens // 4096)))
         self.register_buffer("frame_norm", sample.norm(dim=-1).median())
@@ -66,7 +67,11 @@ class SlamModel(Model):
         predictors = torch.cat([row[len(prompt) - 1 :] for row, prompt in zip(states, prompts, strict=True)])
         labels = with_end(texts, self.prompt.end)
         total = cross_entropy(self.llm.logits, self.llm.num_tokens, predictors, labels)
-        return Loss(total, len(labels), {"cross_entropy": total.detach()})
+        parts = {"cross_entropy": total.detach()}
+        if self._ctc_weight:
+            ctc = self._ctc_weight * self.alignment(audio, batch, self.llm.embed).sum
+            total, parts["ctc"] = total + ctc, ctc.detach()
+        return Loss(total, len(labels), parts)
 
     def complete(self, search: Search) -> Search:
         search.require_only("a SLAM-ASR model", ["attention"])

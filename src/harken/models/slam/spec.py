@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import ClassVar, Self, cast
 
+from pydantic import NonNegativeFloat
+
 from harken.encoders import Encoder, EncoderSpec
 from harken.errors import HarkenError
 from harken.models.base import MODELS, ModelSpec
@@ -22,6 +24,8 @@ class SlamSpec(ModelSpec):
     projector: AnyProjector = StackSpec()
     match_embedding_scale: bool = True
     """Whether each projected frame is scaled to the typical length of the LLM's embeddings."""
+    ctc_weight: NonNegativeFloat = 0.0
+    """This much of the first stage's loss is added in the main stage, to keep the frames aligned."""
     prompt: PromptSpec = PromptSpec()
     prompt_tokens: PromptTokens | None = None
     """A run works these out from `prompt`."""
@@ -54,7 +58,9 @@ class SlamSpec(ModelSpec):
                 f"The prompt fills all {llm.context} positions of {self.llm.source}. Shorten it."
             )
         unknown = self.llm.read("AutoTokenizer").unk_token_id
-        return SlamModel(encoder, projector, llm, prompt, self.match_embedding_scale, unknown)
+        return SlamModel(
+            encoder, projector, llm, prompt, self.match_embedding_scale, unknown, self.ctc_weight
+        )
 
     def _tokenize_prompt(self) -> PromptTokens:
         return self.prompt.tokens(self.llm.read("AutoTokenizer"))
