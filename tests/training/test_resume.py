@@ -115,3 +115,22 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
 def test_files_that_harken_did_not_write_are_never_replaced(train, tmp_path):
     (tmp_path / "run/model").mkdir(parents=True)
     assert "Harken did not write it" in train().err
+
+
+def test_a_run_resumes_with_its_own_settings_after_an_upgrade_changes_the_defaults(train, tmp_path):
+    mine, arguments = tmp_path / "mine.yaml", ("recipe=mine", "--config-dir", tmp_path)
+    mine.write_text("defaults: [ctc_conformer, _self_]\nencoder: {kernel_size: 5}\noptimizer: {lr: 0.002}\n")
+    assert train(*arguments).status == 0
+    mine.write_text("defaults: [ctc_conformer, _self_]\nencoder: {kernel_size: 7}\noptimizer: {lr: 0.004}\n")
+    assert "encoder.kernel_size: 5 there, 7 now" in train(*arguments).err
+    identity = tmp_path / "run/run.json"
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"version": "0.0.1"}))
+    assert "optimizer.lr: 0.002 there, 0.1 now" in train(*arguments, "optimizer.lr=0.1").err
+    assert (
+        "encoder.kind: conformer there, transformer now"
+        in train(*arguments, "encoder=transformer", "~encoder.kernel_size").err
+    )
+    for steps in (5, 6):
+        outcome = train(*arguments, f"trainer.max_steps={steps}")
+        assert (outcome.status, "keeps its own encoder.kernel_size, optimizer.lr" in outcome.err) == (0, True)
+    assert "lr: 0.002" in (tmp_path / "run/config.yaml").read_text()

@@ -18,7 +18,7 @@ from harken.training.experiment import Experiment
 from harken.training.health import Health
 from harken.training.module import SpeechModule
 from harken.training.preparation import Prepared
-from harken.training.progress import Reporter
+from harken.training.progress import Reporter, Waiting
 from harken.training.rehearsal import Rehearsal
 from harken.training.run_folder import RunFolder
 from harken.training.signals import Signals
@@ -49,7 +49,8 @@ class Fitting:
         validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
         signals = Signals()
         checkpoints = Checkpoints(folder.checkpoints, started, signals)
-        rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation)
+        waiting = Waiting()
+        rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation, waiting)
         # In this order, a checkpoint holds all that the others made of its step.
         module.callbacks = [
             signals,
@@ -60,6 +61,7 @@ class Fitting:
             validation,
             reporter,
             checkpoints,
+            waiting,
         ]
         trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
         if checkpoints.stopped_by:

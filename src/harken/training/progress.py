@@ -22,15 +22,29 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = (
     *("step", "loss", "lr", "grad_norm", "audio_s_per_s"),
-    *("dev_wer", "dev_cer", "dev_mixed_error_rate", "blank_share", "skipped_steps"),
+    *("dev_wer", "dev_cer", "dev_mixed_error_rate", "blank_share", "skipped_steps", "data_wait_share"),
 )
 _NUM_SAMPLES = 3
 _SECONDS_BETWEEN_LINES = 30
 
 
+class Waiting(StepCallback):
+    """Times the gaps between steps, in which the loader makes or hands over the next. It must come last."""
+
+    seconds = 0.0
+    _since: float | None = None
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._since is not None:
+            self.seconds += time.monotonic() - self._since
+
+    def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
+        self._since = time.monotonic()
+
+
 class Reporter(StepCallback):
-    def __init__(self, metrics_file: Path, validation: Validation) -> None:
-        self._file, self._validation = metrics_file, validation
+    def __init__(self, metrics_file: Path, validation: Validation, waiting: Waiting) -> None:
+        self._file, self._validation, self._waiting = metrics_file, validation, waiting
         self._bar = Progress(
             BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=console
         )
@@ -79,7 +93,7 @@ class Reporter(StepCallback):
             self._printed_at = now
         if evaluation or step % module.experiment.trainer.log_every_steps == 0:
             self._write(trainer, step, metrics)
-            self._recent, self._logged_at = [], now
+            self._recent, self._logged_at, self._waiting.seconds = [], now, 0.0
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_bar()
@@ -101,6 +115,7 @@ class Reporter(StepCallback):
             "lr": self._recent[-1].lr,
             "grad_norm": statistics.fmean(report.grad_norm for report in taken),
             "audio_s_per_s": sum(report.audio_seconds for report in self._recent) / seconds,
+            "data_wait_share": self._waiting.seconds / seconds,
         }
 
     def _write(self, trainer: Trainer, step: int, metrics: dict[str, float]) -> None:

@@ -14,6 +14,8 @@ from harken.training.settings import Settings, is_overridden, lookup, merge
 
 log = logging.getLogger(__name__)
 
+_MOST_WARMUP = 0.5
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -67,11 +69,13 @@ class Recipe:
         if first_stage is None or first_stage >= max_steps:
             first_stage = schedule.first_stage(max_steps)
         if max_steps < own_steps:
-            share = (max_steps - first_stage) / (own_steps - schedule.first_stage(own_steps))
-            warmup = round(schedule.warmup(own_steps) * share)
+            own_main = own_steps - schedule.first_stage(own_steps)
+            # On less data than it was made for, a recipe's epochs may end within its warm-up.
+            own_warmup = schedule.warmup_steps or schedule.warmup(own_steps)
+            warmup = round(min(own_warmup / own_main, _MOST_WARMUP) * (max_steps - first_stage))
             log.info(
                 f"The run is shorter than the recipe's {own_steps:,} steps, so its warm-up is scaled "
-                f"from {schedule.warmup(own_steps):,} steps to {warmup:,}."
+                f"from {own_warmup:,} steps to {warmup:,}."
             )
         else:
             warmup = schedule.model_copy(update={"first_stage_steps": first_stage}).warmup(max_steps)

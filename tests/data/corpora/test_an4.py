@@ -1,15 +1,12 @@
 """AN4 from a folder, and by download from a server that these tests start."""
 
 import hashlib
-import io
-import tarfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from serving import packed, serving
 
 from harken.data import formats
 from harken.data.corpora import an4, locate
@@ -25,54 +22,19 @@ FILES = {
 }
 
 
-def packed(files):
-    """A value that is a string makes a link to that place."""
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as tar:
-        for name, data in files.items():
-            info = tarfile.TarInfo(name)
-            if isinstance(data, str):
-                info.type, info.linkname, data = tarfile.SYMTYPE, data, b""
-            info.size = len(data)
-            tar.addfile(info, io.BytesIO(data))
-    return content.getvalue()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.resumes else 0
-        server.starts.append(start)
-        self.send_response(server.status or (206 if start else 200))
-        self.send_header("Content-Length", str(len(server.body) - start))
-        self.end_headers()
-        self.wfile.write(server.body[start:][: server.breaks_after])
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
     """Stands in for the real host in every test, so that none can reach it."""
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.starts, server.status, server.breaks_after, server.resumes = [], None, None, True
+    with serving(monkeypatch, tmp_path / "cache") as server:
 
-    def offer(files, **changes):
-        server.body = packed(files)
-        place = {
-            "url": f"http://127.0.0.1:{server.server_port}/",
-            "checksum": hashlib.sha256(server.body).hexdigest(),
-        }
-        monkeypatch.setattr(an4, "ARCHIVE", replace(an4.ARCHIVE, **place | changes))
+        def offer(files, **changes):
+            server.body = packed(files)
+            place = {"url": server.url, "checksum": hashlib.sha256(server.body).hexdigest()}
+            monkeypatch.setattr(an4, "ARCHIVE", replace(an4.ARCHIVE, **place | changes))
 
-    server.offer = offer
-    offer(FILES)
-    monkeypatch.setenv("HARKEN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "*")
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+        server.offer = offer
+        offer(FILES)
+        yield server
 
 
 def rows_of(found):
