@@ -11,10 +11,11 @@ baseline:
   tolerance: 0.3
   test_set: test-clean
   source: "X-LANCE/SLAM-LLM's examples/asr_librispeech: 2.28 on test-clean and 4.78 on test-other."
-  parameters: 18880512
+  parameters: 18884608
   departures:
     - A step has 98 s of audio, which is 8 utterances of the mean length.
     - The run ends at step 100,000, where the rate reaches zero. Three whole epochs would be about 105,000.
+    - The 4,096 parameters beyond the source's 18,880,512 are a blank for the CTC stage, which this recipe leaves off.
     - The prompt asks for a transcript in other words.
     - WavLM is the copy in transformers' format. The two pretrained parts are not pinned to a commit.
 

@@ -1,0 +1,45 @@
+"""Runs every command of the guides as it is written, with small parts and few steps added to `train`."""
+
+import csv
+import re
+import shlex
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import soundfile
+from small import REPOSITORY, babble, demo_rows, family_arguments
+
+from harken.cli.main import main
+
+GUIDES = sorted((REPOSITORY / "docs/guides").glob("*.md"))
+
+
+def write_inputs(folder):
+    for split, count in (("train", 24), ("dev", 3), ("test", 3)):
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            rows = [(row["audio_filepath"], row["text"], row["speaker"]) for row in demo_rows(count, split)]
+            csv.writer(file).writerows([("path", "text", "speaker"), *rows])
+    soundfile.write(folder / "call.wav", babble(3), 16000)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+def test_every_command_succeeds(guide, harken_cli, hub, tmp_path, monkeypatch):
+    write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    # A sweep starts a process for each run, which would take longer than the runs do.
+    in_process = SimpleNamespace(
+        run=lambda command, check: subprocess.CompletedProcess(command, main(command[3:]))
+    )
+    monkeypatch.setattr("harken.cli.sweep.subprocess", in_process)
+    blocks = re.findall(r"```sh\n(.*?)```", guide.read_text(), re.DOTALL)
+    commands = [shlex.split(line) for block in blocks for line in block.splitlines()]
+    assert len(commands) >= 4
+    for program, *arguments in commands:
+        if arguments[0] == "train":
+            settings = dict(item.split("=", 1) for item in arguments if "=" in item)
+            small = family_arguments(settings["recipe"], hub, tmp_path / "unused")
+            own = ("data.", "run_dir=", *(f"{key}=" for key in settings))
+            arguments += [item for item in small if not item.startswith(own)]
+        outcome = harken_cli(*arguments)
+        assert (program, outcome.status) == ("harken", 0), f"{arguments}\n{outcome.err}"
