@@ -5,6 +5,10 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     HARKEN_CACHE=/workspace/.cache/harken \
     TORCHINDUCTOR_CACHE_DIR=/workspace/.cache/torchinductor
 
+# A compiler builds the fused CPU kernels, and torch.compile needs one too.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
 # torch is most of the image, so it has a layer of its own that changes to Harken leave alone.
 WORKDIR /opt/harken
 COPY constraints.txt .

@@ -1,5 +1,6 @@
 # wav2vec2-base-960h, fine-tuned on AN4 with the CTC head that it came with.
 defaults:
+  - override /data: an4
   - override /encoder: pretrained
   - override /model: ctc
   - override /optimizer: adamw
@@ -13,7 +14,7 @@ baseline:
 
 size: tiny
 pretrained_lr_factor: null
-data: {corpus: an4, dev_share: 0.08, split_seed: 0, normalizer: default}
+data: {dev_share: 0.08, split_seed: 0, normalizer: default}
 augment: {speeds: [0.9, 1.0, 1.1]}
 tokenizer: {kind: character}
 encoder:

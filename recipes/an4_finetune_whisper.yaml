@@ -1,5 +1,6 @@
 # whisper-tiny, fine-tuned whole on AN4.
 defaults:
+  - override /data: an4
   - override /encoder: pretrained
   - override /model: whisper
   - override /optimizer: adamw
@@ -13,7 +14,7 @@ baseline:
 
 size: tiny
 pretrained_lr_factor: null
-data: {corpus: an4, dev_share: 0.08, split_seed: 0, normalizer: none}
+data: {dev_share: 0.08, split_seed: 0, normalizer: none}
 augment: {speeds: [0.9, 1.0, 1.1]}
 encoder:
   kind: pretrained

@@ -1,5 +1,6 @@
 # SLAM-ASR on AN4: whisper-tiny's encoder and SmolLM2-135M, both frozen.
 defaults:
+  - override /data: an4
   - override /encoder: pretrained
   - override /model: slam
   - override /optimizer: adamw
@@ -13,7 +14,7 @@ baseline:
 
 size: tiny
 pretrained_lr_factor: null
-data: {corpus: an4, dev_share: 0.08, split_seed: 0, normalizer: default}
+data: {dev_share: 0.08, split_seed: 0, normalizer: default}
 augment: {speeds: [0.9, 1.0, 1.1]}
 encoder:
   kind: pretrained

@@ -8,6 +8,5 @@ sizes:
   tiny:
     model: {ctc_weight: 0.6, decoder: {dropout: 0.2}}
     optimizer: {weight_decay: 0.2}
-    augment: {speeds: [0.85, 0.9, 0.95, 1, 1.05, 1.1, 1.15]}
 pace:
   epochs: [[0.45, 25], [0.6, 51.4], [1, 51.4], [100, 100]]

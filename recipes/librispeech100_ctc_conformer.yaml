@@ -20,11 +20,12 @@ baseline:
     - A running average of the weights, chosen on dev, takes the place of the mean of the ten best checkpoints.
     - The weight decay is decoupled, as in AdamW. The loss is a mean over tokens, so clipping acts less often.
     - The subsampler pads in frequency, and keeps 20 bands where ESPnet keeps 19. No norm follows the last block's own.
+    - BatchNorm's statistics are those of a device's batch, so batch.device_seconds and the devices affect the result.
     - The global statistics come from 1,000 clips, and the time warp is linear.
     - Each pass draws one of the three speeds for a clip, so three passes stand for one of ESPnet's epochs.
 
 size: medium
-data: {corpus: librispeech100, normalizer: none}
+data: {normalizer: none}
 augment: {speeds: [0.9, 1.0, 1.1]}
 tokenizer: {kind: unigram, vocab_size: 300}
 encoder:

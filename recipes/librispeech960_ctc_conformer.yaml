@@ -17,11 +17,11 @@ baseline:
   departures:
     - A step has 24,600 s of audio, which is 2,000 utterances of the mean length.
     - One scale normalises all of an utterance's bands, where NeMo has one for each. There is no dither.
-    - BatchNorm's statistics are those of a device's batch, and are not shared among devices.
+    - BatchNorm's statistics are those of a device's batch, where NeMo shares them among devices.
     - The source states no averaging. A running average of the weights is chosen on dev.
 
 size: medium
-data: {corpus: librispeech960, normalizer: none, max_seconds: 16.7}
+data: {normalizer: none, max_seconds: 16.7}
 augment: {speeds: [1.0]}
 tokenizer: {kind: unigram, vocab_size: 128}
 encoder:

@@ -21,7 +21,7 @@ baseline:
 
 size: large
 pretrained_lr_factor: null
-data: {corpus: librispeech960, normalizer: default}
+data: {normalizer: default}
 augment: {speeds: [1.0]}
 encoder: {kind: pretrained, source: microsoft/wavlm-large, frozen: true, spec_augment: null}
 model:

@@ -68,6 +68,7 @@ class Check:
         on_gpu = device.type == "cuda"
         paths = candidates(spec, device, "bf16-mixed" if on_gpu else "32-true")
         accelerate(spec, paths, device, lambda: torch.autocast(device.type, torch.bfloat16, enabled=on_gpu))
+        self.passed &= all(path.on for path in paths)
         print("; ".join(f"{path.name}: {'as plain torch' if path.on else 'FALLS BACK'}" for path in paths))
 
     def _cost(self, recipe: str) -> str:

@@ -19,6 +19,7 @@ SMALL_RUN = (
     "recipe=ctc_conformer",
     "encoder.num_layers=1",
     "encoder.dim=16",
+    "encoder.dropout=0",
     "encoder.subsampling.channels=4",
     "batch.seconds=8",
     "trainer.accelerator=cpu",

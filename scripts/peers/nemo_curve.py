@@ -144,7 +144,7 @@ def main() -> None:
     examples = [[read(row, speed) for speed in (0.9, 1, 1.1)] for row in rows if row["id"] not in held_out]
     dev = [read(row, 1) for row in rows if row["id"] in held_out]
     with arguments.out.open("w", buffering=1) as out:
-        out.write("step,seconds,dev_wer\n")
+        out.write("step,train_seconds,dev_wer\n")
         for line in train(examples, dev, arguments.lr, 60 * arguments.minutes):
             out.write(line + "\n")
 

@@ -84,3 +84,7 @@ def test_recipes_never_shows_a_published_figure_as_ours(harken_cli):
 def test_the_table_in_the_docs_is_that_of_the_recipes():
     check = subprocess.run([sys.executable, REPOSITORY / "scripts/baseline_table.py", "--check"], check=False)
     assert check.returncode == 0
+
+
+def test_a_length_in_epochs_is_held_against_one_in_steps(reproduce):
+    assert [reproduce(10_000, f"trainer.max_epochs={epochs}").status for epochs in (0.3, 1)] == [1, 0]

@@ -121,7 +121,7 @@ def test_intermediate_ctc_is_the_loss_of_the_same_model_cut_short(kind):
 
 
 def test_a_block_that_is_not_there_is_refused():
-    with pytest.raises(HarkenError, match="names block 2, but this encoder can be tapped after 1"):
+    with pytest.raises(HarkenError, match="needs block 2, but this encoder can be tapped after 1"):
         CtcModel(small_encoder(), "abc", CtcSpec(intermediate_weight=0.3, intermediate_blocks=[2]))
 
 

@@ -1,7 +1,5 @@
 """Each CPU kernel against plain torch, for outputs and gradients."""
 
-import ctypes
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +8,7 @@ from torch.nn import functional
 
 from harken.nn.attention import SelfAttention
 from harken.nn.blocks import Convolution
-from harken.nn.kernels import library
+from harken.nn.kernels import building, library
 from harken.nn.kernels.attention import PackedAttention
 from harken.nn.kernels.dropout import AddDropout, SiluDropout
 from harken.nn.subsampling import SubsamplingSpec
@@ -28,7 +26,7 @@ def vector_width(request):
         pytest.skip("AVX2 is this CPU's own, or beyond it")
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "own":
-            narrow = ctypes.CDLL(library.build(request.param))
+            narrow = building.load(request.param)
             patch.setattr(library, "_library", lambda: narrow)
         yield
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from harken.nn import attention, compiling
 from harken.nn.fast_paths import COMPILED, KERNELS, VARIABLE_LENGTH
-from harken.nn.kernels import dropout, library
+from harken.nn.kernels import building, dropout, library
 from harken.testing import random_inputs
 from harken.training.acceleration import accelerate, candidates
 
@@ -38,12 +39,22 @@ def refusing(*arguments, **options):
     raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
 
 
-def mixing_rows(queries, keys, values, *arguments, **options):
-    return 5 * values.flip(0)
+def half_the_scale(*arguments, scale):
+    return flash_by_definition(*arguments, scale=scale / 2)
+
+
+def no_gradient_to_keys(queries, keys, *arguments, scale):
+    return flash_by_definition(queries, keys.detach(), *arguments, scale=scale)
+
+
+def wrong_on_long_rows(*arguments, scale):
+    return flash_by_definition(*arguments, scale=scale * (arguments[-1] <= 128))
 
 
 @pytest.mark.parametrize(
-    ("kernel", "complaint"), [(flash_by_definition, None), (refusing, "Ampere"), (mixing_rows, "differ by")]
+    ("kernel", "complaint"),
+    [(flash_by_definition, None), (refusing, "Ampere")]
+    + [(kernel, "differ by") for kernel in (half_the_scale, no_gradient_to_keys, wrong_on_long_rows)],
 )
 def test_variable_length_attention_is_used_only_if_it_is_right(monkeypatch, caplog, kernel, complaint):
     monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
@@ -71,6 +82,18 @@ def test_with_no_compiler_a_run_says_so_once_and_finishes(train, monkeypatch, tm
     outcome = train()
     library._library.cache_clear()
     assert (outcome.status, outcome.err.count("no-such-compiler")) == (0, 1)
+
+
+def test_a_damaged_library_is_built_again(monkeypatch, tmp_path):
+    if not library.takes(torch.zeros(1)):
+        pytest.skip("there is no C++ compiler with OpenMP")
+    whole = Path(library._library()._name)
+    monkeypatch.setenv("HARKEN_CACHE", str(tmp_path))
+    monkeypatch.setattr(building, "_compile", lambda flags, out: whole.read_bytes())
+    (damaged := tmp_path / "kernels" / whole.name).parent.mkdir()
+    damaged.write_bytes(whole.read_bytes()[:20_000])
+    assert building.load(torch.backends.cpu.get_cpu_capability()).attention
+    assert damaged.read_bytes() == whole.read_bytes()
 
 
 def test_one_compiled_graph_serves_every_block_and_shape(monkeypatch):

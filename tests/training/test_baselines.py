@@ -10,8 +10,10 @@ import torch
 import transformers as hf
 import yaml
 
+import harken
 from harken.cli.catalogue import Catalogue
 from harken.cli.composition import compose_recipe
+from harken.errors import HarkenError
 from harken.models.slam import language_model, spec
 from harken.pretrained.source import Pretrained
 from harken.training.auto import CorpusFacts
@@ -38,7 +40,7 @@ def count_trained(model):
 @pytest.mark.parametrize("name", BASELINES)
 def test_a_baseline_owes_nothing_to_the_general_settings_or_to_auto(name):
     own = yaml.safe_load(CATALOGUE.groups["recipe"][name].read_text())
-    del own["defaults"]
+    own["data"]["corpus"] = own.pop("defaults")[0]["override /data"]
     other_pace = {"batch_seconds": [[1, 7]], "epochs": [[1, 7]], "min_steps": 7}
     alone = Recipe(own | {"recipe": name, "pace": other_pace}).resolve(
         CorpusFacts(hours=5000, num_characters=900)
@@ -100,3 +102,31 @@ def test_a_librispeech_recipe_trains_with_a_narrower_model(train, tmp_path, name
     ]
     assert len(losses) == 4
     assert all(map(math.isfinite, losses))
+
+
+def test_an_override_beats_a_baselines_pins_or_is_refused():
+    assert (
+        experiment_of("librispeech100_ctc_conformer", "data=mini_librispeech").data.corpus
+        == "mini_librispeech"
+    )
+    assert experiment_of("an4_slam_asr", "encoder=openai/whisper-base").encoder.revision is None
+    for override in ("optimizer=muon", "tokenizer=character", "encoder=lstm", "size=tiny"):
+        with pytest.raises(HarkenError, match=f"{override} would have no effect"):
+            experiment_of("librispeech100_ctc_conformer", override)
+
+
+def test_batch_norm_statistics_are_averaged_with_the_weights(train, tmp_path):
+    assert (
+        train(
+            "encoder.convolution_norm=batch",
+            "averaging.share=1",
+            "checkpoint.every_steps=1",
+            "checkpoint.keep=4",
+        ).status
+        == 0
+    )
+    name = "encoder.blocks.0.2.layer.norm.running_mean"
+    steps = [torch.load(file)["state_dict"][name] for file in (tmp_path / "run/checkpoints").iterdir()]
+    torch.testing.assert_close(
+        harken.load(tmp_path / "run").model.state_dict()[name], torch.stack(steps).mean(0)
+    )

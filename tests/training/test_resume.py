@@ -118,19 +118,20 @@ def test_files_that_harken_did_not_write_are_never_replaced(train, tmp_path):
 
 
 def test_a_run_resumes_with_its_own_settings_after_an_upgrade_changes_the_defaults(train, tmp_path):
-    mine, arguments = tmp_path / "mine.yaml", ("recipe=mine", "--config-dir", tmp_path)
-    mine.write_text("defaults: [ctc_conformer, _self_]\nencoder: {kernel_size: 5}\noptimizer: {lr: 0.002}\n")
-    assert train(*arguments).status == 0
-    mine.write_text("defaults: [ctc_conformer, _self_]\nencoder: {kernel_size: 7}\noptimizer: {lr: 0.004}\n")
-    assert "encoder.kernel_size: 5 there, 7 now" in train(*arguments).err
-    identity = tmp_path / "run/run.json"
-    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"version": "0.0.1"}))
-    assert "optimizer.lr: 0.002 there, 0.1 now" in train(*arguments, "optimizer.lr=0.1").err
-    assert (
-        "encoder.kind: conformer there, transformer now"
-        in train(*arguments, "encoder=transformer", "~encoder.kernel_size").err
-    )
+    assert train("data=demo", "seed=7", "encoder.kernel_size=5", "data.dev_share=0.2").status == 0
+    identity = json.loads((tmp_path / "run/run.json").read_text())
+    for former_default in ("encoder.kernel_size", "data.dev_share"):
+        identity["origin"]["overridden"].remove(former_default)
+    (tmp_path / "run/run.json").write_text(json.dumps(identity))
+    assert "encoder.kernel_size: 5 there, 15 now" in train("seed=7").err
+    identity["origin"]["harken"] = "another version's"
+    (tmp_path / "run/run.json").write_text(json.dumps(identity))
+    assert "seed: 7 there, 1 now" in train().err
+    assert "encoder.kind: conformer there, transformer now" in train("seed=7", "encoder=transformer").err
     for steps in (5, 6):
-        outcome = train(*arguments, f"trainer.max_steps={steps}")
-        assert (outcome.status, "keeps its own encoder.kernel_size, optimizer.lr" in outcome.err) == (0, True)
-    assert "lr: 0.002" in (tmp_path / "run/config.yaml").read_text()
+        outcome = train("data=demo", "seed=7", f"trainer.max_steps={steps}")
+        assert (outcome.status, "keeps its own data.dev_share, encoder.kernel_size" in outcome.err) == (
+            0,
+            True,
+        )
+    assert "kernel_size: 5" in (tmp_path / "run/config.yaml").read_text()

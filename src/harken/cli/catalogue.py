@@ -1,7 +1,10 @@
 """Finds the recipes and config groups: the bundled ones, and the user's from `--config-dir`."""
 
+import hashlib
+from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -41,12 +44,32 @@ class Catalogue:
         """The recipe's own `baseline` block. One that builds on a baseline does not inherit its claims."""
         from harken.training.baseline import Baseline
 
-        file = self.groups["recipe"][recipe]
+        block = self.read("recipe", recipe).get("baseline")
+        return None if block is None else Baseline.parse(block, f"{self.groups['recipe'][recipe]}, baseline")
+
+    def read(self, group: str, name: str) -> dict[str, Any]:
+        """One file as it stands, without its defaults."""
+        file = self.groups[group][name]
         try:
-            block = dict(yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}).get("baseline")
+            return dict(yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {})
         except (yaml.YAMLError, ValueError, TypeError) as error:
             raise HarkenError(f"{file} is not a YAML map of settings: {error}") from None
-        return None if block is None else Baseline.parse(block, f"{file}, baseline")
+
+    def digests(self, choices: Mapping[str, str]) -> dict[str, str]:
+        """Of Harken's own defaults, and of the user's files among `choices`."""
+        files = [file for names in self.groups.values() for file in names.values()]
+        bundled = [
+            file for file in files if file.parent.parent == self.configs or file.parent == _HOME / "recipes"
+        ]
+        own = sorted({self.groups[group][name] for group, name in choices.items()}.difference(bundled))
+        contents = {
+            "harken": [
+                version("harken").encode(),
+                *map(Path.read_bytes, [self.configs / "train.yaml", *bundled]),
+            ],
+            "user": list(map(Path.read_bytes, own)),
+        }
+        return {whose: hashlib.sha256(b"".join(parts)).hexdigest()[:16] for whose, parts in contents.items()}
 
     def register(self, store: "ConfigStore") -> None:
         """Tell Hydra of the files that lie outside its search path."""

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from harken.cli.catalogue import Catalogue
 from harken.errors import HarkenError, suggest
 from harken.training.recipe import Recipe
+from harken.training.settings import Settings, lookup
 
 _LENGTH = "max_steps", "max_epochs"
 _PATHS = (
@@ -41,7 +42,31 @@ def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> 
     settings = _compose(catalogue, [*groups, *resets, *values.values()]) | {"recipe": choices["recipe"]}
     scales_warmup = changes_length and "schedule.warmup_steps" not in changed
     own_length = _own_length(catalogue, groups) if scales_warmup else None
-    return Recipe(settings, own_length, frozenset(changed | choices.keys()))
+    _honour_overrides(settings, choices, changed, catalogue)
+    return Recipe(settings, own_length, frozenset(changed | choices.keys()), catalogue.digests(choices))
+
+
+def _honour_overrides(
+    settings: Settings, choices: dict[str, str], changed: set[str], catalogue: Catalogue
+) -> None:
+    """Hydra merges a recipe after the groups, so what the recipe spells out would silently beat a choice."""
+    ignored = [f"size={settings['size']}"] if "size" in changed and "baseline" in settings else []
+    for group in choices.keys() - {"recipe"}:
+        key, file = "corpus" if group == "data" else "kind", catalogue.read(group, choices[group])
+        chosen = lookup(file, f"{group}.{key}") or file.get(key)
+        if (
+            chosen not in (None, "???", lookup(settings, f"{group}.{key}"))
+            and f"{group}.{key}" not in changed
+        ):
+            ignored.append(f"{group}={choices[group]}")
+    if ignored:
+        raise HarkenError(
+            f"{ignored[0]} would have no effect, since {choices['recipe']} spells that part out. "
+            "Change its settings one by one, or use a general recipe."
+        )
+    for part in ("encoder", "model.llm"):
+        if f"{part}.source" in changed and f"{part}.revision" not in changed:
+            lookup(settings, part).pop("revision", None)  # It belongs to the recipe's own source.
 
 
 def _sort_overrides(overrides: Sequence[str], catalogue: Catalogue) -> tuple[dict[str, str], dict[str, str]]:

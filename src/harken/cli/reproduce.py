@@ -12,6 +12,7 @@ from harken.errors import HarkenError, suggest
 
 if TYPE_CHECKING:
     from harken.training.baseline import Baseline
+    from harken.training.experiment import RunLength
     from harken.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     started, name = time.monotonic(), arguments.recipe.removeprefix("recipe=")
     baseline = _find(name, Catalogue(arguments.config_dir))
-    recipe, changed, cut_short = _compose(name, arguments.overrides, arguments.config_dir)
+    recipe, length, changed = _compose(name, arguments.overrides, arguments.config_dir)
+    before_download = time.monotonic()
+    _require_test_set(name, baseline, recipe)
+    started += time.monotonic() - before_download
 
     from harken.training.run import train
     from harken.training.run_folder import RunFolder
@@ -45,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     if baseline.measured and "+".join(fingerprints) != baseline.measured.data_fingerprint:
         log.warning("The training set differs from the one that was measured. Check that the copy is whole.")
     wer, limit = baseline.wer_of(outcome.results), baseline.target + baseline.tolerance
+    whole = {"steps": length.max_steps, "epochs": length.max_epochs}
+    cut_short = all(outcome.results[unit] < count - 1e-9 for unit, count in whole.items() if count)
     reproduced = wer <= limit and not cut_short
     if arguments.json:
         verdict = {"wer": wer, "target": baseline.target, "tolerance": baseline.tolerance}
@@ -70,16 +76,35 @@ def _find(name: str, catalogue: Catalogue) -> "Baseline":
     raise HarkenError(f"There is no baseline '{name}'. {suggest(name, baselines)}")
 
 
-def _compose(name: str, overrides: list[str], config_dir: Path | None) -> tuple["Recipe", list[str], bool]:
-    """The recipe, the settings in which it departs from the baseline, and whether it is shorter."""
+def _require_test_set(name: str, baseline: "Baseline", recipe: "Recipe") -> None:
+    from harken.training.auto import CorpusFacts
+
+    sets = recipe.resolve(CorpusFacts()).data.locate()["test"]
+    if not sets:
+        raise HarkenError(
+            f"The baseline {name} has no test set to hold against its target. Give it data.test."
+        )
+    if baseline.test_set not in (None, *sets):
+        raise HarkenError(
+            f"{name} has no test set '{baseline.test_set}'. {suggest(str(baseline.test_set), sets)}"
+        )
+
+
+def _compose(
+    name: str, overrides: list[str], config_dir: Path | None
+) -> tuple["Recipe", "RunLength", list[str]]:
+    """The recipe, the baseline's own length, and the settings in which the two differ."""
     from harken.cli.composition import compose_recipe
     from harken.cli.sweep import folder_name
     from harken.training.auto import CorpusFacts
-    from harken.training.identity import binding, differences
+    from harken.training.identity import differences
 
     recipe = compose_recipe([f"recipe={name}", *overrides], config_dir)
     asked = recipe.resolve(CorpusFacts())
-    own = compose_recipe([f"recipe={name}"], config_dir).resolve(CorpusFacts())
+    pinned = compose_recipe([f"recipe={name}"], config_dir)
+    own = pinned.resolve(CorpusFacts())
+    if pinned.settings["trainer"]["max_steps"] == "auto" and own.trainer.max_steps:
+        raise HarkenError(f"The baseline {name} has no length. Give it trainer.max_steps or .max_epochs.")
     sets = [(run.recipe, run.debug, run.data.name, run.data.dev, run.data.test) for run in (asked, own)]
     if sets[0] != sets[1]:
         raise HarkenError(
@@ -91,11 +116,8 @@ def _compose(name: str, overrides: list[str], config_dir: Path | None) -> tuple[
         for key in ("max_steps", "max_epochs")
     }
     changed = differences(own, asked) | {key: pair for key, pair in limits.items() if pair[0] != pair[1]}
-    # A limit in the other unit cannot be held against the recipe's before the data is read.
-    cut_short = any(now is not None and (not before or now < before) for before, now in limits.values())
     if changed and not (asked.run_dir or asked.variant):  # A trial must not take the baseline's folder.
-        values = binding(asked) | {key: now for key, (_, now) in limits.items()}
-        variant = folder_name([f"{key}={values[key]}" for key in changed if values.get(key) is not None])
+        variant = folder_name([f"{key}={now}" for key, (_, now) in changed.items()])
         folder = own.folder.with_name(f"{own.folder.name}-{variant}")
         recipe = compose_recipe([f"recipe={name}", *overrides, f"run_dir={folder}"], config_dir)
-    return recipe, list(changed), cut_short
+    return recipe, own.trainer, list(changed)

@@ -1,10 +1,10 @@
 """An encoder with a CTC head."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import nn
 
 from harken.batch import Batch, Languages
@@ -30,10 +30,18 @@ class CtcSpec(ModelSpec):
     intermediate_weight: float = Field(0.0, ge=0, lt=1)
     """The share of the loss that is taken at `intermediate_blocks`, through the same head (InterCTC)."""
     intermediate_blocks: tuple[PositiveInt, ...] = ()
-    """Unset, it is the middle block of an encoder that can be tapped."""
+    """Unset, it is the middle block."""
     consistency_weight: NonNegativeFloat = 0.0
     """Trains on two differently masked views of each clip, and draws their outputs together (CR-CTC)."""
     has_first_stage: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> Self:
+        if self.intermediate_blocks and not self.intermediate_weight:
+            raise ValueError(
+                "intermediate_blocks has no effect alone. Set intermediate_weight too, such as 0.3."
+            )
+        return self
 
     def make_tokenizer(
         self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
@@ -66,13 +74,13 @@ class CtcModel(Model):
         super().__init__(encoder)
         self.spec = spec = spec or CtcSpec()
         self.head = CtcHead(encoder.output_dim, pieces)
-        if beyond := [block for block in spec.intermediate_blocks if block > encoder.num_taps]:
+        blocks = spec.intermediate_blocks or [max(1, (encoder.num_taps + 1) // 2)]
+        self._taps = blocks if spec.intermediate_weight else []
+        if beyond := [block for block in self._taps if block > encoder.num_taps]:
             raise HarkenError(
-                f"model.intermediate_blocks names block {beyond[0]}, but this encoder can be tapped after "
-                f"{encoder.num_taps} of its blocks. Name earlier ones, or leave the setting out."
+                f"model.intermediate_weight needs block {beyond[0]}, but this encoder can be tapped after "
+                f"{encoder.num_taps} of its blocks. Name earlier blocks, or set the weight to 0."
             )
-        middle = [(encoder.num_taps + 1) // 2] if encoder.num_taps else []
-        self._taps = (spec.intermediate_blocks or middle) if spec.intermediate_weight else []
 
     def ctc_log_probs(self, inputs: Padded) -> Padded:
         return self.head.log_probs(self.encoder(inputs))

@@ -61,3 +61,12 @@ class FrameBatchNorm(nn.BatchNorm1d):
             return super().forward(frames).view_as(data)
         statistics = self.running_mean, self.running_var
         return functional.batch_norm(frames, *statistics, self.weight, self.bias, eps=self.eps).view_as(data)
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Those of every BatchNorm. They belong with the weights, though no gradient reaches them."""
+    return {
+        name: value
+        for name, value in model.named_buffers()
+        if name.endswith((".running_mean", ".running_var"))
+    }

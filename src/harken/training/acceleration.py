@@ -12,13 +12,16 @@ from harken.encoders import Encoder, EncoderSpec
 from harken.encoders.native import NativeEncoderSpec
 from harken.encoders.transformer import TransformerSpec
 from harken.nn import fast_paths
+from harken.nn.attention import SelfAttention
 from harken.nn.fast_paths import COMPILED, KERNELS, VARIABLE_LENGTH, FastPath
 from harken.testing import random_inputs
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 0.53, 1.27, 0.9
+_BATCHES = (13, 35, 22), (150, 40)  # In frames. Above 128, torch may choose another attention kernel.
 _STEPS_THAT_REPAY_COMPILING = 2000
+
+Precision = Callable[[], AbstractContextManager[object]]
 
 
 def candidates(
@@ -38,43 +41,67 @@ def accelerate(
     spec: EncoderSpec,
     paths: list[FastPath],
     device: torch.device,
-    precision: Callable[[], AbstractContextManager[object]],
+    precision: Precision,
 ) -> None:
-    """The trial runs on two blocks of the encoder's shape, without dropout, whose masks would differ."""
+    """The trial runs on two blocks of the encoder's shape. Dropout is off, since its masks would differ."""
     if not paths:
         return
-    changes = {"num_layers": 2, "dropout": 0.0, "attention_dropout": 0.0, "spec_augment": None}
-    encoder = (
-        spec.model_copy(update={key: changes[key] for key in changes.keys() & dict(spec)}).build().to(device)
-    )
+    exact = _trial_encoder(spec, device, dropout=0.0, attention_dropout=0.0)
     for path in paths:
         path.on = False
     with precision():
         # A GPU rounds to TF32 or to 16 bits, and differently in each kernel.
-        tolerance = 1e-3 if device.type == "cpu" and not torch.is_autocast_enabled("cpu") else 5e-2
-    expected = _outputs_and_gradients(encoder, device, precision)
+        tolerance = 2e-2 if device.type == "cpu" and not torch.is_autocast_enabled("cpu") else 1e-1
+    expected = _outputs_and_gradients(exact, device, precision)
     for path in paths:
-        if path is COMPILED:
-            log.info("Compiling the encoder's blocks. torch keeps the result for later runs.")
         path.on = True
         try:
-            actual = _outputs_and_gradients(encoder, device, precision)
+            if path is COMPILED:
+                log.info("Compiling the encoder's blocks. torch keeps the result for later runs.")
+                _outputs_and_gradients(
+                    _trial_encoder(spec, device), device, precision
+                )  # Dropout changes the graph.
+            worst = _worst_difference(_outputs_and_gradients(exact, device, precision), expected)
         except Exception as error:  # Drivers, compilers and kernels each have errors of their own.
             path.give_up(error)
             continue
-        worst = torch.stack([(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]).max()
         if not worst <= tolerance:
             path.give_up(f"the results differ by {worst:.2g} of their size")
         elif path.on:
             log.debug(f"Checked {path.name} against plain torch: they differ by {worst:.2g}.")
 
 
-def _outputs_and_gradients(
-    encoder: Encoder, device: torch.device, precision: Callable[[], AbstractContextManager[object]]
-) -> tuple[Tensor, Tensor]:
-    inputs = random_inputs(encoder, [round(seconds * encoder.sample_rate) for seconds in _SECONDS])
-    with precision():
-        frames = encoder(inputs.to(device)).pack().data.float()
-    direction = torch.arange(frames.numel(), device=device).sin().view_as(frames)
-    gradients = torch.autograd.grad(frames, list(encoder.parameters()), direction, materialize_grads=True)
-    return frames.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+@torch.no_grad()
+def _trial_encoder(spec: EncoderSpec, device: torch.device, **changes: float) -> Encoder:
+    settings = {key: value for key, value in changes.items() if key in dict(spec)}
+    encoder = spec.model_copy(update=settings | {"num_layers": 2}).build()
+    for layer in encoder.modules():
+        if isinstance(
+            layer, SelfAttention
+        ):  # Untrained attention is so even that wrong scores would not show.
+            layer.input.weight *= 2
+    return encoder.to(device)
+
+
+def _outputs_and_gradients(encoder: Encoder, device: torch.device, precision: Precision) -> list[Tensor]:
+    results: list[Tensor] = []
+    for frames_by_row in _BATCHES:
+        lengths = [round(count * encoder.frame_seconds * encoder.sample_rate) for count in frames_by_row]
+        with precision():
+            frames = encoder(random_inputs(encoder, lengths).to(device)).pack().data.float()
+        direction = torch.arange(frames.numel(), device=device).sin().view_as(frames)
+        matrices = [weight for weight in encoder.parameters() if weight.ndim > 1]
+        results += [
+            frames.detach(),
+            *torch.autograd.grad(frames, matrices, direction, materialize_grads=True),
+        ]
+    return results
+
+
+def _worst_difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """Each tensor is held to its own size, so that a fault in one layer cannot hide among the others."""
+    ratios = [
+        (one - other).norm() / other.norm().clamp(min=1e-6)
+        for one, other in zip(actual, expected, strict=True)
+    ]
+    return float(torch.stack(ratios).max())

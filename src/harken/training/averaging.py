@@ -8,6 +8,7 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
+from harken.nn.normalization import running_statistics
 from harken.training.callback import StepCallback
 from harken.training.module import SpeechModule
 from harken.training.shards import local, placed_like
@@ -57,4 +58,5 @@ class Averaging(StepCallback):
 
 
 def _trained(module: SpeechModule) -> dict[str, Tensor]:
-    return {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}
+    weights = {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}
+    return running_statistics(module.model) | weights

@@ -49,8 +49,8 @@ class Fitting:
         validation = Validation(prepared.saved, prepared.dev, averaging, folder.model)
         signals = Signals()
         checkpoints = Checkpoints(folder.checkpoints, started, signals)
-        waiting = Waiting()
-        rehearsal, reporter = Rehearsal(prepared, folder.path), Reporter(folder.metrics, validation, waiting)
+        rehearsal, waiting = Rehearsal(prepared, folder.path), Waiting()
+        reporter = Reporter(folder.metrics, validation, waiting, checkpoints)
         # In this order, a checkpoint holds all that the others made of its step.
         module.callbacks = [
             signals,
@@ -77,6 +77,7 @@ class Fitting:
         if trainer.is_global_zero:
             results = {
                 "steps": self.max_steps,
+                "epochs": self.max_steps / prepared.loader.plan.steps_per_epoch,
                 "best_step": validation.best_step,
                 "skipped_steps": watchdog.skipped_steps,
                 "parameters": self._num_parameters,

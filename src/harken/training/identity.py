@@ -7,7 +7,7 @@ from typing import Any
 
 from harken.training.experiment import Experiment
 from harken.training.recipe import Recipe
-from harken.training.settings import Settings, is_overridden, merge
+from harken.training.settings import Settings, merge
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,9 @@ _FREE_SETTINGS = (
     *("data.corpus", "data.root", "data.train", "data.dev.", "data.test", "data.remap"),
     *("data.allow_", "data.max_lost_share"),
 )
-_GROUPS = "encoder", "model", "tokenizer", "optimizer"
+_CHOSEN_BY_GROUP = {"data": "data.corpus"} | {
+    group: f"{group}.kind" for group in ("encoder", "model", "tokenizer", "optimizer")
+}
 
 
 def binding(experiment: Experiment) -> dict[str, Any]:
@@ -33,19 +35,24 @@ def differences(earlier: Experiment, later: Experiment) -> dict[str, tuple[Any, 
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def with_earlier_defaults(recipe: Recipe, asked: Experiment, earlier: Experiment, max_steps: int) -> Recipe:
-    """The recipe for a run that another version of Harken began, whose defaults may have been different.
+def with_earlier_defaults(
+    recipe: Recipe, asked: Experiment, earlier: Experiment, overridden: set[str], max_steps: int
+) -> Recipe:
+    """The recipe for a run that began when Harken's defaults were different.
 
-    If the command itself asks for something else, the recipe is returned as it is, and will be refused.
+    `overridden` is what the command names, or named then. If any of that has changed, the recipe is
+    returned as it is, and will be refused.
     """
     changed = differences(earlier, asked)
-    named = [f"{key}.kind" if key in _GROUPS else key for key in recipe.overridden]
-    if asked.recipe != earlier.recipe or any(is_overridden(path, [key]) for key in changed for path in named):
+    named = [f"{_CHOSEN_BY_GROUP.get(key, key)}." for key in overridden]
+    if asked.recipe != earlier.recipe or any(f"{key}.".startswith(tuple(named)) for key in changed):
         return recipe
     if changed:
-        log.info(f"Another version of Harken began this run. It keeps its own {', '.join(changed)}.")
+        log.info(
+            f"Harken's defaults have changed since this run began. It keeps its own {', '.join(changed)}."
+        )
     settings = _keep_binding(earlier.model_dump(mode="json"), asked.model_dump(mode="json"))
-    if not {"trainer.max_steps", "trainer.max_epochs"} & recipe.overridden:
+    if not {"trainer.max_steps", "trainer.max_epochs"} & overridden:
         settings = merge(settings, {"trainer": {"max_steps": max_steps, "max_epochs": None}})
     return replace(recipe, settings=settings | {"pace": recipe.settings.get("pace")})
 

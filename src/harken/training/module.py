@@ -22,6 +22,7 @@ from harken.nn.weights import fingerprint, frozen_state, load_exactly, trained_s
 from harken.training.experiment import Experiment
 from harken.training.memory import explaining_memory
 from harken.training.shards import local, total_norm, whole
+from harken.training.statistics import RunningStatistics
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,11 @@ class SpeechModule(LightningModule):
         masks = self.experiment.schedule.masks(self.steps_done, self.max_steps) and not self.experiment.debug
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
         sums, count = torch.zeros(3, device=self.device), 0  # The loss, blank frames and all frames.
-        batches = self._weighted_batches(share)
+        batches, statistics = self._weighted_batches(share), RunningStatistics(self.model)
         for position, (batch, weight) in enumerate(batches, 1):
             with (
                 self._gradient_sync(position == len(batches)),
+                nullcontext() if weight else statistics.untouched(),
                 explaining_memory(batch.ids, self.loader.device_seconds),
             ):
                 self._seed_dropout(batch)
@@ -119,6 +121,7 @@ class SpeechModule(LightningModule):
         with self._full_precision():
             optimizer.step()
         optimizer.zero_grad()
+        statistics.settle(self.report.skipped, self.trainer.world_size)
         self.steps_done += 1
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:

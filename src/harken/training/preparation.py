@@ -52,6 +52,8 @@ class TextEncoder:
 
 @dataclass(frozen=True)
 class Prepared:
+    name: str
+    """That of the folder which holds the tokenizer and the screening."""
     saved: SavedModel
     loader: StepLoader
     num_tokens: np.ndarray
@@ -83,7 +85,8 @@ def prepare(
     experiment: Experiment, sets: Sets, folder: RunFolder, cache_bytes: float, *, writes: bool
 ) -> Prepared:
     corpus = join(sets.train)
-    saved, screening = _fit_once(experiment, corpus, folder.prepared, writes)
+    key = folder.preparation() or _preparation_name(experiment, corpus)
+    saved, screening = _fit_once(experiment, corpus, folder.prepared / key, writes)
     usable = np.ones(len(corpus), bool)
     usable[list(screening.rejected)] = False
     left_out = sets.left_out | {"train": [*sets.left_out["train"], *screening.left_out(corpus).values()]}
@@ -134,7 +137,7 @@ def prepare(
     model.encoder.calibrate(_sample(loader.clips))
     dev = {name: Clips(part, wanted, cache_bytes / 4 / len(sets.dev)) for name, part in sets.dev.items()}
     test = {name: Clips(part, wanted) for name, part in sets.test.items()}
-    return Prepared(saved, loader, num_tokens, dev, test)
+    return Prepared(key, saved, loader, num_tokens, dev, test)
 
 
 def _sample(clips: Clips) -> Iterator[torch.Tensor]:
@@ -154,10 +157,7 @@ def _input_format(saved: SavedModel) -> InputFormat:
     return InputFormat(saved.model.encoder.sample_rate, saved.model.encoder.feature_dim)
 
 
-def _fit_once(
-    experiment: Experiment, corpus: Corpus, store: Path, leads: bool
-) -> tuple[SavedModel, Screening]:
-    """One process does the work. Other ranks, and a resumed run, read its result."""
+def _preparation_name(experiment: Experiment, corpus: Corpus) -> str:
     data = experiment.data
     specs = (
         experiment.tokenizer,
@@ -167,12 +167,18 @@ def _fit_once(
         experiment.keep_vocabulary,
     )
     settings = repr((specs, experiment.augment.speeds, data.min_seconds, data.max_seconds))
-    store.mkdir(parents=True, exist_ok=True)
-    folder = store / hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
+    return hashlib.sha256((corpus.fingerprint + settings).encode()).hexdigest()[:16]
+
+
+def _fit_once(
+    experiment: Experiment, corpus: Corpus, folder: Path, leads: bool
+) -> tuple[SavedModel, Screening]:
+    """One process does the work. Other ranks, and a resumed run, read its result."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + _HEAD_START_SECONDS
     while not (leads or folder.exists() or time.monotonic() > deadline):
         time.sleep(0.05)
-    with filelock.FileLock(store / ".lock"):
+    with filelock.FileLock(folder.parent / ".lock"):
         if not folder.exists():
             saved, screening = fit_to_corpus(experiment, corpus)
             with replacing(folder) as draft:

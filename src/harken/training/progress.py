@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from harken.console import console
 from harken.files import replacing
 from harken.training.callback import StepCallback
+from harken.training.checkpoints import Checkpoints
 from harken.training.module import SpeechModule, StepReport
 from harken.training.validation import Evaluation, Validation
 
@@ -22,7 +23,15 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = (
     *("step", "loss", "lr", "grad_norm", "audio_s_per_s"),
-    *("dev_wer", "dev_cer", "dev_mixed_error_rate", "blank_share", "skipped_steps", "data_wait_share"),
+    *(
+        "dev_wer",
+        "dev_cer",
+        "dev_mixed_error_rate",
+        "blank_share",
+        "skipped_steps",
+        "data_wait_share",
+        "train_seconds",
+    ),
 )
 _NUM_SAMPLES = 3
 _SECONDS_BETWEEN_LINES = 30
@@ -43,8 +52,11 @@ class Waiting(StepCallback):
 
 
 class Reporter(StepCallback):
-    def __init__(self, metrics_file: Path, validation: Validation, waiting: Waiting) -> None:
+    def __init__(
+        self, metrics_file: Path, validation: Validation, waiting: Waiting, checkpoints: Checkpoints
+    ) -> None:
         self._file, self._validation, self._waiting = metrics_file, validation, waiting
+        self._checkpoints = checkpoints
         self._bar = Progress(
             BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"), console=console
         )
@@ -116,6 +128,7 @@ class Reporter(StepCallback):
             "grad_norm": statistics.fmean(report.grad_norm for report in taken),
             "audio_s_per_s": sum(report.audio_seconds for report in self._recent) / seconds,
             "data_wait_share": self._waiting.seconds / seconds,
+            "train_seconds": self._checkpoints.train_seconds,
         }
 
     def _write(self, trainer: Trainer, step: int, metrics: dict[str, float]) -> None:

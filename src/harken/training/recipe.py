@@ -1,7 +1,7 @@
 """A recipe with the user's overrides, and its resolution against a corpus."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from harken.errors import HarkenError, suggest
 from harken.nn.features import FeaturesSpec
@@ -25,6 +25,8 @@ class Recipe:
     """The recipe's `max_steps` and `max_epochs`, if the user changed them and left the warm-up alone."""
     overridden: frozenset[str] = frozenset()
     """The settings and groups that the command line names."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of where the rest came from: `harken`'s defaults, and the `user`'s own files."""
 
     def resolve(self, facts: CorpusFacts) -> Experiment:
         settings = dict(self.settings)

@@ -86,5 +86,5 @@ def _finish(
     if trainer.is_global_zero:
         if not folder.earlier_settings():
             snapshot.keep(sets, folder.sets)
-        folder.describe(asked, experiment, sets.fingerprints)
+        folder.describe(recipe, asked, experiment, sets.fingerprints, prepared.name)
     Fitting(experiment, max_steps, prepared, folder, trainer).run(checkpoint, num_workers, started)

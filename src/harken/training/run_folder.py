@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -101,15 +100,17 @@ class RunFolder:
 
     def carry_over(self, recipe: Recipe, facts: CorpusFacts) -> Recipe:
         """So that the same command resumes a run after an upgrade that changed a recipe's defaults."""
-        earlier = self.earlier_settings()
-        if not earlier or self._version() == version("harken"):
+        earlier, origin = self.earlier_settings(), self._origin(recipe)
+        upgraded = origin.get("harken") != recipe.digests.get("harken")
+        if not (earlier and upgraded) or origin.get("user") not in (None, recipe.digests.get("user")):
             return recipe
-        asked = recipe.resolve(facts).pinned(earlier)
-        return with_earlier_defaults(recipe, asked, earlier, self._read(self._identity)["max_steps"])
+        asked, max_steps = recipe.resolve(facts).pinned(earlier), self._recall("max_steps")
+        return with_earlier_defaults(recipe, asked, earlier, set(origin["overridden"]), max_steps)
 
-    def _version(self) -> str | None:
-        """That which began the run."""
-        return self._read(self._identity).get("version") if self._holds_work() else version("harken")
+    def _origin(self, recipe: Recipe) -> dict[str, Any]:
+        """The digests with which the run began, and all that its commands have overridden."""
+        origin = (self._recall("origin") or {}) if self._holds_work() else recipe.digests
+        return origin | {"overridden": sorted(recipe.overridden.union(origin.get("overridden", ())))}
 
     def is_finished(self, max_steps: int) -> bool:
         results = self.read_results()
@@ -134,8 +135,15 @@ class RunFolder:
         return checkpoint
 
     def first_stage_steps(self) -> int | None:
-        """Those of the run that the folder holds."""
-        return self._read(self._identity)["first_stage_steps"] if self._holds_work() else None
+        return self._recall("first_stage_steps")
+
+    def preparation(self) -> str | None:
+        """The folder in `prepared` with the run's tokenizer, which another version may train otherwise."""
+        return self._recall("preparation")
+
+    def _recall(self, key: str) -> Any:
+        """A fact of the run that the folder holds, if it holds one."""
+        return self._read(self._identity).get(key) if self._holds_work() else None
 
     def _holds_work(self) -> bool:
         """If not, whatever started here left nothing to lose."""
@@ -145,10 +153,18 @@ class RunFolder:
         lines = [f"{self.path} holds a different run:", *reasons]
         raise HarkenError("\n".join([*lines, "Choose another run_dir, or restore these to resume that run."]))
 
-    def describe(self, asked: Experiment, final: Experiment, fingerprints: Mapping[str, Any]) -> None:
+    def describe(
+        self,
+        recipe: Recipe,
+        asked: Experiment,
+        final: Experiment,
+        fingerprints: Mapping[str, Any],
+        preparation: str,
+    ) -> None:
         """`asked` is what a resume must repeat; `final` has the run's length and warm-up in steps."""
         identity = {
-            "version": self._version(),
+            "origin": self._origin(recipe),
+            "preparation": preparation,
             "settings": asked.model_dump(mode="json"),
             "fingerprints": fingerprints,
             "max_steps": final.trainer.max_steps,
