@@ -4,6 +4,7 @@ python scripts/bench_loader.py CORPUS
 """
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 
@@ -28,10 +29,10 @@ def main() -> None:
     plan = Plan([corpus.seconds], STEP_SECONDS, seed=1, speeds=augment.speeds)
     encode = TokenizerSpec().train(corpus.texts()).encode
     for name, cache_bytes in (("From the files", 0), ("From the cache", float("inf"))):
-        clips = Clips(corpus, InputFormat(RATE), cache_bytes)
+        clips = Clips(corpus, InputFormat(RATE), cache_bytes, augment.speeds)
         loader = StepLoader(plan, clips, encode, augment.build(RATE), STEP_SECONDS)
-        for step in range(plan.steps_per_epoch):
-            loader[step]
+        for row, speed in itertools.product(range(len(corpus)), augment.speeds):
+            clips.read(row, speed)
         started = time.perf_counter()
         seconds = sum(loader[step].seconds for step in range(EPOCHS * plan.steps_per_epoch))
         print(f"{name}: {seconds / (time.perf_counter() - started):,.0f} times real time")

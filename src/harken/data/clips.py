@@ -1,6 +1,6 @@
 """Brings a corpus's clips into the form that an encoder takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,19 +58,39 @@ class InputFormat:
 class Clips:
     """Reads the rows of a corpus, and keeps them decoded if they all fit in `cache_bytes`.
 
-    Keeping a part would gain little, since training returns to a row only after all the others.
+    If they also fit at every one of `speeds`, those are kept too. Keeping a part would gain little, since
+    training returns to a row only after all the others.
     """
 
-    def __init__(self, corpus: Corpus, input_format: InputFormat, cache_bytes: float = 0) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        input_format: InputFormat,
+        cache_bytes: float = 0,
+        speeds: Sequence[float] = (1.0,),
+    ) -> None:
         self.corpus, self.input_format = corpus, input_format
-        self._keeps = 4 * int(corpus.num_samples.sum()) * (corpus.feature_dim or 1) <= cache_bytes
-        self._kept: dict[int, tuple[np.ndarray, int]] = {}
+        decoded = 4 * int(corpus.num_samples.sum()) * (corpus.feature_dim or 1)
+        resampled = (
+            4 * input_format.sample_rate * float(corpus.seconds.sum()) * sum(1 / each for each in speeds)
+        )
+        self._keeps_decoded, self._keeps_resampled = (
+            decoded <= cache_bytes,
+            decoded + resampled <= cache_bytes,
+        )
+        self._decoded: dict[int, tuple[np.ndarray, int]] = {}
+        self._resampled: dict[tuple[int, float], np.ndarray] = {}
 
     def read(self, row: int, speed: float = 1.0) -> np.ndarray:
+        if (row, speed) in self._resampled:
+            return self._resampled[row, speed]
         source = self.corpus[row].source
-        clip, rate = self._kept.get(row) or read_clip(source)
+        clip, rate = self._decoded.get(row) or read_clip(source)
         if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
             raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
-        if self._keeps:
-            self._kept[row] = clip, rate
-        return self.input_format.convert(clip, rate, speed, name=source.path)
+        converted = self.input_format.convert(clip, rate, speed, name=source.path)
+        if self._keeps_decoded:
+            self._decoded[row] = clip, rate
+        if self._keeps_resampled:
+            self._resampled[row, speed] = converted
+        return converted

@@ -126,7 +126,7 @@ def prepare(
             experiment.data.weights,
             text_seconds,
         ),
-        Clips(corpus.select(usable), wanted, cache_bytes),
+        Clips(corpus.select(usable), wanted, cache_bytes, augment.speeds),
         TextEncoder(experiment.data.normalizer, saved.tokenizer),
         augment.build(wanted.sample_rate),
         _SAFE_DEVICE_SECONDS
