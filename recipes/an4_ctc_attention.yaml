@@ -15,6 +15,13 @@ baseline:
     - The source is a 12-layer, 256-wide Transformer with a 6-layer decoder, trained for 200 epochs at three speeds.
     - Only the search, a joint beam of 10, is the same.
     - The dev set is 6 held-out speakers, where the source takes the first 100 training utterances.
+  measured:
+    wer: {1: 7.12}
+    minutes: 13.2
+    command: harken reproduce an4_ctc_attention data.root=AN4
+    commit: "912d64d"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}

@@ -15,6 +15,13 @@ baseline:
     - The source is a 12-layer, 256-wide Transformer with a 6-layer decoder, trained for 200 epochs at three speeds.
     - The source decodes by a joint beam search. This recipe has no decoder, and is greedy.
     - The dev set is 6 held-out speakers, where the source takes the first 100 training utterances.
+  measured:
+    wer: {1: 8.28, 2: 7.89, 3: 8.28}
+    minutes: 10.4
+    command: harken reproduce an4_ctc_conformer data.root=AN4 seed=N
+    commit: "b84cd7d"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}

@@ -11,6 +11,13 @@ baseline:
   tolerance: 2.0
   source: No figure is published. The target is Harken's goal, and the tolerance the noise of 773 test words.
   parameters: 36649344
+  measured:
+    wer: {1: 4.66}
+    minutes: 21.8
+    command: harken reproduce an4_finetune_whisper data.root=AN4
+    commit: "f369578"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
 
 size: tiny
 pretrained_lr_factor: null

@@ -11,6 +11,13 @@ baseline:
   tolerance: 0
   source: No figure is published. The target is Harken's goal.
   parameters: 5115008
+  measured:
+    wer: {1: 6.47}
+    minutes: 23.6
+    command: harken reproduce an4_slam_asr data.root=AN4
+    commit: "03b93be"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
 
 size: tiny
 pretrained_lr_factor: null

@@ -31,7 +31,12 @@ RECIPES = {
     "ctc_transformer": ["encoder.positions=relative"],
     "ctc_lstm": [],
     "ctc_attention": ["model.decoder.dropout=0"],
-    "slam_asr": ["schedule.first_stage_share=0.4", "model.llm.lora=true", "model.llm.checkpointing=true"],
+    "slam_asr": [
+        "schedule.first_stage_share=0.4",
+        "model.projector.factor=2",
+        "model.llm.lora=true",
+        "model.llm.checkpointing=true",
+    ],
     "finetune_ctc": [],
     "finetune_whisper": [],
 }
@@ -56,7 +61,7 @@ class Check:
         cells = []
         for name, settings in cases.items():
             losses = self._train([*arguments, *settings], apart=name not in TOLERANCES)["loss"]
-            difference = np.abs(losses / expected - 1).max()
+            difference = (np.abs(losses - expected) / expected.clip(min=1e-6)).max()
             agrees = bool(difference <= TOLERANCES.get(name, TOLERANCES["default"]))
             self.passed &= agrees
             cells.append(f"{name} {difference:.1e}{'' if agrees else ' DIFFERS'}")
