@@ -11,6 +11,13 @@ baseline:
   tolerance: 0
   source: No figure is published. The target is half of the untouched model's test WER, 13.2.
   parameters: 90192797
+  measured:
+    wer: {1: 2.72}
+    minutes: 13.7
+    command: harken reproduce an4_finetune_ctc data.root=AN4
+    commit: "f369578"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
 
 size: tiny
 pretrained_lr_factor: null
