@@ -47,7 +47,7 @@ class EmbeddingCtc(nn.Module):
             elif not self._warned:
                 self._warned = True
                 log.warning(
-                    f"Rows with more tokens than projected frames, such as '{batch.ids[row]}', take no "
-                    "part in the first stage. If there are many, lower model.projector.factor."
+                    f"Rows with more tokens than projected frames, such as '{batch.ids[row]}', add "
+                    "nothing to the CTC loss. If there are many, lower model.projector.factor."
                 )
         return fitting
