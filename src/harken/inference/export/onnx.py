@@ -119,15 +119,19 @@ def _quantize(file: Path) -> None:
     ]
     for stale in file.parent.iterdir():
         stale.unlink()
-    # Unsigned weights, because x86 kernels without VNNI overflow on signed ones.
-    quantization.quantize_dynamic(
-        graph,
-        file,
-        op_types_to_quantize=["MatMul"],
-        per_channel=True,
-        weight_type=quantization.QuantType.QUInt8,
-        nodes_to_exclude=front_end,
-    )
+    # It logs to the root logger, which would get a handler of its own and repeat every later message.
+    logging.root.addHandler(silent := logging.NullHandler())
+    try:
+        quantization.quantize_dynamic(
+            graph,
+            file,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            weight_type=quantization.QuantType.QUInt8,  # x86 kernels without VNNI overflow on signed weights.
+            nodes_to_exclude=front_end,
+        )
+    finally:
+        logging.root.removeHandler(silent)
 
 
 def _run(runtime: Any, file: Path, clips: list[Tensor]) -> list[Tensor]:
