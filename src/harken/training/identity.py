@@ -7,7 +7,7 @@ from typing import Any
 
 from harken.training.experiment import Experiment
 from harken.training.recipe import Recipe
-from harken.training.settings import Settings, merge
+from harken.training.settings import Settings, is_overridden, merge
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ def with_earlier_defaults(
     returned as it is, and will be refused.
     """
     changed = differences(earlier, asked)
-    named = [f"{_CHOSEN_BY_GROUP.get(key, key)}." for key in overridden]
-    if asked.recipe != earlier.recipe or any(f"{key}.".startswith(tuple(named)) for key in changed):
+    named = [_CHOSEN_BY_GROUP.get(key, key) for key in overridden]
+    if asked.recipe != earlier.recipe or any(is_overridden(path, changed) for path in named):
         return recipe
     if changed:
         log.info(
