@@ -189,7 +189,7 @@ class Transformers(nn.Module):
         super().__init__()
         from transformers import ParakeetCTCConfig, ParakeetFeatureExtractor, ParakeetForCTC
 
-        self.extract = ParakeetFeatureExtractor(feature_size=MELS)
+        self.extract, self.extracted = ParakeetFeatureExtractor(feature_size=MELS), None
         self.model = ParakeetForCTC(
             ParakeetCTCConfig(
                 vocab_size=NUM_CLASSES,
@@ -212,8 +212,11 @@ class Transformers(nn.Module):
         )
 
     def features(self, wav: Tensor, lens: Tensor) -> Any:
-        clips = [w[:n] for w, n in zip(wav.cpu(), lens.tolist(), strict=True)]
-        return self.extract(clips, sampling_rate=RATE, return_tensors="pt").to(wav.device)
+        """Beside a GPU, a loader's workers would make them, so only the first call does."""
+        if self.extracted is None or wav.is_cpu:
+            clips = [w[:n] for w, n in zip(wav.cpu(), lens.tolist(), strict=True)]
+            self.extracted = self.extract(clips, sampling_rate=RATE, return_tensors="pt").to(wav.device)
+        return self.extracted
 
     def encode(self, wav: Tensor, lens: Tensor) -> tuple[Tensor, Tensor]:
         out = self.model.encoder(**self.features(wav, lens))
@@ -266,7 +269,7 @@ def measure(name: str, work: Workload) -> dict[str, Any]:
         left, right = torch.randn(2, size, size, device=work.device, dtype=work.dtype)
         return {"gflops": round(2 * size**3 / median_seconds(lambda: left @ right, 15) / 1e9, 1)}
     peer = PEERS[name](work).to(work.device).train()
-    optimizer = torch.optim.AdamW(peer.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(peer.parameters(), lr=1e-4, fused=work.device == "cuda" or None)
     batch = [
         tensor.to(work.device)
         for rows in work.clips_and_texts()

@@ -2,6 +2,7 @@ import pytest
 import torch
 from small import batch_for, small_encoder, small_model
 
+from harken.encoders.cache import FrameCache
 from harken.errors import HarkenError
 from harken.models.ctc import CtcModel, CtcSpec
 from harken.sequences import Padded
@@ -118,6 +119,14 @@ def test_intermediate_ctc_is_the_loss_of_the_same_model_cut_short(kind):
         short.encoder.blocks = torch.nn.Sequential(*model.encoder.blocks[:depth], *model.encoder.blocks[3:])
         losses.append(short(batch).sum)
     torch.testing.assert_close(model(batch).sum, 0.2 * losses[0] + 0.2 * losses[1] + 0.6 * losses[2])
+
+
+def test_intermediate_ctc_still_counts_when_the_encoder_is_frozen():
+    model = CtcModel(small_encoder().requires_grad_(False), "abc", CtcSpec(intermediate_weight=0.3)).train()
+    batch = batch_for(model, [9000], [[1, 2]])
+    expected = model(batch).sum
+    model.frame_cache, batch.keys = FrameCache(2**20), ["clip"]
+    torch.testing.assert_close(model(batch).sum, expected)
 
 
 def test_a_block_that_is_not_there_is_refused():

@@ -89,7 +89,7 @@ class CtcModel(Model):
         twice = bool(self.spec.consistency_weight and self.training and batch.seeds)
         views = _two_views(batch) if twice else batch
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.in_first_stage):
-            if self._taps and not self.frame_cache:
+            if self._taps:
                 *inner, frames = self.encoder.tapped(views.inputs, views.seeds, self._taps)
             else:
                 inner, frames = [], self.encode(views)

@@ -20,18 +20,19 @@ class Averaging(StepCallback):
     def __init__(self, share: float) -> None:
         self._share = share
         self._average: dict[str, Tensor] = {}
+        self._weights: list[Tensor] = []
 
     @torch.no_grad()
     def after_step(self, trainer: Trainer, module: SpeechModule) -> None:
         if not self._share or module.main_steps_done <= 0:
             return
-        weights = _trained(module)
-        start = self._average or {name: weight.detach().clone() for name, weight in weights.items()}
-        self._average = {name: placed_like(start[name], weight) for name, weight in weights.items()}
+        if not self._weights:
+            weights = _trained(module)
+            start = self._average or {name: weight.detach().clone() for name, weight in weights.items()}
+            self._average = {name: placed_like(start[name], weight) for name, weight in weights.items()}
+            self._weights = list(weights.values())
         rate = min(1, 1 / (self._share * module.main_steps_done))
-        torch._foreach_lerp_(
-            list(map(local, self._average.values())), list(map(local, weights.values())), rate
-        )
+        torch._foreach_lerp_(list(map(local, self._average.values())), list(map(local, self._weights)), rate)
 
     @contextmanager
     def applied(self, module: SpeechModule) -> Iterator[None]:

@@ -93,12 +93,14 @@ class SpeechModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.model.train()
+        # Walking a large model at every step would keep a GPU waiting.
+        self._weights, self._statistics = list(self.model.parameters()), RunningStatistics(self.model)
 
     def training_step(self, share: Share, _index: int) -> None:
         masks = self.experiment.schedule.masks(self.steps_done, self.max_steps) and not self.experiment.debug
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
         sums, count = torch.zeros(3, device=self.device), 0  # The loss, blank frames and all frames.
-        batches, statistics = self._weighted_batches(share), RunningStatistics(self.model)
+        batches, statistics = self._weighted_batches(share), self._statistics
         for position, (batch, weight) in enumerate(batches, 1):
             with (
                 self._gradient_sync(position == len(batches)),
@@ -130,7 +132,7 @@ class SpeechModule(LightningModule):
         lr = spec.lr * self.experiment.schedule.factor(self.steps_done, self.max_steps)
         for group in optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
-        grads = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        grads = [weight.grad for weight in self._weights if weight.grad is not None]
         norm = total_norm(grads)
         totals = torch.cat([self._totals, norm[None]]).tolist()
         loss_sum, blanks, frames, count, seconds, num_unreadable, raw_norm = totals

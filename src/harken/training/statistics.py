@@ -11,11 +11,11 @@ from harken.nn.normalization import running_statistics
 
 
 class RunningStatistics:
-    """Made at the start of a step. For a model without BatchNorm it does nothing."""
+    """For a model without BatchNorm it does nothing."""
 
     def __init__(self, model: nn.Module) -> None:
         self._buffers = list(running_statistics(model).values())
-        self._at_start = self._read()
+        self._settled = self._read()
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
@@ -24,9 +24,10 @@ class RunningStatistics:
         self._write(before)
 
     def settle(self, skipped: bool, num_ranks: int) -> None:
-        """A skipped step may have left NaN in them."""
-        if self._buffers:
-            self._write(self._at_start if skipped else ranks.total(self._read()) / num_ranks)
+        """Ends a step. A skipped one may have left NaN in them."""
+        if self._buffers and not skipped:
+            self._settled = ranks.total(self._read()) / num_ranks
+        self._write(self._settled)
 
     def _read(self) -> Tensor:
         return torch.cat(self._buffers) if self._buffers else torch.empty(0)

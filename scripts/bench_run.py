@@ -1,0 +1,86 @@
+"""Trains a recipe, and compares the whole command's throughput with that of its bare step.
+
+    python scripts/bench_run.py recipe=ctc_conformer data=an4 run_dir=NEW_FOLDER
+
+The command's time covers start-up, checks, loading, validation, checkpoints and the test set. A bare step is
+the loss, backward pass, clipping and optimizer, on batches of the same run that already lie on the device.
+It is timed before and after the run, so that a machine whose speed drifts shows in the range.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from peers.workload import median_seconds
+
+from harken.cli.composition import compose_recipe
+from harken.data.sets import join, read_sets
+from harken.training.acceleration import accelerate, candidates
+from harken.training.auto import CorpusFacts
+from harken.training.hardware import build_trainer, keep_freed_memory
+from harken.training.preparation import prepare
+from harken.training.run_folder import RunFolder
+
+NUM_STEPS, REPEATS = 25, 3
+
+
+class BareStep:
+    def __init__(self, overrides: list[str], scratch: Path) -> None:
+        recipe = compose_recipe(overrides)
+        data = recipe.resolve(CorpusFacts()).data
+        sets = read_sets(data, data.locate())
+        self.experiment = recipe.resolve(CorpusFacts.of(join(sets.train), data.normalizer))
+        trainer = build_trainer(self.experiment.model_copy(update={"run_dir": scratch}))
+        device, self._precision = trainer.strategy.root_device, trainer.precision_plugin.train_step_context
+        if device.type == "cuda":
+            batch = self.experiment.batch.model_copy(
+                update={"device_seconds": 2 * self.experiment.batch.seconds}
+            )
+            self.experiment = self.experiment.model_copy(update={"batch": batch})
+        prepared = prepare(self.experiment, sets, RunFolder(scratch), 0, writes=True)
+        self.plan, encoder = prepared.loader.plan, self.experiment.encoder
+        self.max_steps = self.experiment.trainer.steps(self.plan.steps_per_epoch)
+        paths = candidates(encoder, device, str(trainer.precision), self.max_steps)
+        accelerate(encoder, paths, device, self._precision)
+        self._model = prepared.saved.model.to(device).train()
+        self._optimizer = self.experiment.optimizer.build(self._model)
+        self._shares = [prepared.loader[step].to(device) for step in range(NUM_STEPS)]
+
+    def throughput(self) -> float:
+        return sum(share.seconds for share in self._shares) / median_seconds(self._run, REPEATS)
+
+    def _run(self) -> None:
+        weights = list(self._model.parameters())
+        for share in self._shares:
+            for batch in share.batches:
+                with self._precision():
+                    loss = self._model(batch)
+                (loss.sum / loss.count).backward()
+            torch.nn.utils.clip_grad_norm_(weights, self.experiment.optimizer.clip_norm, foreach=True)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+
+def main(overrides: list[str]) -> None:
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        bare = BareStep(overrides, Path(scratch))
+    if bare.experiment.folder.exists():
+        sys.exit(f"{bare.experiment.folder} exists, so the run would not start at step 1. Set run_dir.")
+    before, started = bare.throughput(), time.monotonic()
+    subprocess.run([sys.executable, "-m", "harken", "train", *overrides], check=True)
+    elapsed, after = time.monotonic() - started, bare.throughput()
+    whole = sum(bare.plan.step(step).seconds.sum() for step in range(bare.max_steps)) / elapsed
+    print(f"Bare step: {before:,.0f} audio s/s before the run, {after:,.0f} after it.")
+    print(
+        f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, "
+        f"{whole / statistics.fmean([before, after]):.0%} of the bare step."
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
