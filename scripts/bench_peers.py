@@ -2,7 +2,7 @@
 
     scripts/peers/install.sh nemo espnet speechbrain transformers torchaudio
     python scripts/bench_peers.py
-    python scripts/bench_peers.py --peers torchaudio transformers --device cuda --size large --copies 12
+    python scripts/bench_peers.py --peers torchaudio transformers --device cuda --size large --copies 20
 
 Each ratio is taken within a round, so that a machine whose speed drifts affects both sides alike.
 """
@@ -22,6 +22,7 @@ SCRIPTS = Path(__file__).parent
 PEERS_DIR = Path(os.environ.get("PEERS_DIR") or Path(tempfile.gettempdir(), "harken-peers"))
 PEERS = "nemo", "espnet", "speechbrain", "transformers", "torchaudio"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+OWN_MODEL = "Harken, with its own model"
 Figures = dict[str, float]
 
 
@@ -36,14 +37,23 @@ def run(command: list[object], options: list[str], environment: dict[str, str] |
 
 def one_round(peers: list[str], options: list[str], work: Workload) -> dict[str, Figures]:
     step = SCRIPTS / "peers/step.py"
-    results = {"Harken": run([sys.executable, SCRIPTS / "bench_step.py", "--json"], options)}
+    harken = [sys.executable, SCRIPTS / "bench_step.py", "--json"]
+    results = {"Harken": run(harken, options)}
+    if work.device == "cuda":  # Only that model can use variable-length attention.
+        results[OWN_MODEL] = run([*harken, "--own-model"], options)
     for peer in peers:
         command = [PEERS_DIR / peer / "bin/python", step, peer]
         results[peer] = run(command, options)
         if peer == "nemo":
             results["nemo, with Harken's allocator setting"] = run(command, options, KEEP_FREED_MEMORY)
-    limit = run([sys.executable, step, "gemm"], options)["gflops"] / work.train_gflop() * sum(work.seconds)
-    return results | {"The limit": {"train_audio_s_per_s": limit, "infer_audio_s_per_s": 3 * limit}}
+    rate = run([sys.executable, step, "gemm"], options)["gflops"] * sum(work.seconds)
+    limits = {"The limit": rate / work.train_gflop()}
+    if OWN_MODEL in results:
+        limits["The limit for that model"] = rate / work.train_gflop(own_model=True)
+    for name, limit in limits.items():
+        results[name] = {"train_audio_s_per_s": limit, "infer_audio_s_per_s": 3 * limit}
+    print(json.dumps(results), file=sys.stderr)
+    return results
 
 
 def cell(rounds: list[dict[str, Figures]], name: str, base: str, key: str) -> str:

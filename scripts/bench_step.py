@@ -21,7 +21,7 @@ from harken.training.auto import CorpusFacts
 from harken.training.hardware import keep_freed_memory
 
 
-def measure(work: Workload, overrides: list[str], profile: bool) -> dict[str, Any]:
+def measure(work: Workload, overrides: list[str], profile: bool, own_model: bool) -> dict[str, Any]:
     keep_freed_memory()
     encoder = {
         "num_layers": work.layers,
@@ -36,9 +36,12 @@ def measure(work: Workload, overrides: list[str], profile: bool) -> dict[str, An
         "subsampling.channels": work.dim,
         "features.hop_seconds": 0.01,
     }
+    if own_model:
+        encoder |= {"positions": "rotary", "attention_dropout": 0}
+        encoder |= {"subsampling.kind": "depthwise", "subsampling.channels": work.dim // 2}
     settings = [f"encoder.{key}={value}" for key, value in encoder.items()]
     recipe = compose_recipe(
-        ["recipe=ctc_conformer", "optimizer=adamw", "optimizer.lr=1e-4", *settings, *overrides]
+        ["recipe=ctc_conformer", "size=small", "optimizer=adamw", "optimizer.lr=1e-4", *settings, *overrides]
     )
     experiment, device = recipe.resolve(CorpusFacts()), torch.device(work.device)
     paths = candidates(experiment.encoder, device, "32-true" if work.device == "cpu" else "bf16-mixed")
@@ -71,7 +74,8 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as encoder.positions=rotary")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--profile", action="store_true", help="show where a training step's time goes")
+    parser.add_argument("--own-model", action="store_true", help="rotary positions and separable subsampling")
     add_arguments(parser)
     arguments = parser.parse_args()
-    figures = measure(Workload.start(arguments), arguments.overrides, arguments.profile)
+    figures = measure(Workload.start(arguments), arguments.overrides, arguments.profile, arguments.own_model)
     print(json.dumps(figures) if arguments.json else "\n".join(f"{k:<22}{v}" for k, v in figures.items()))

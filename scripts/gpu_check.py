@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import csv
 import io
+import json
 import subprocess
 import sys
 import tempfile
@@ -44,10 +45,18 @@ TOLERANCES = {"fp32": 1e-2, "default": 1e-1}  # A GPU's fp32 convolutions round 
 SHORT = "trainer.max_steps=5"
 
 
+def without_dropout(folder: str) -> str:
+    """A GPU would draw other masks than the CPU."""
+    file = Path(folder, "config.json")
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {key: 0.0 for key in config if key.endswith("dropout")}))
+    return folder
+
+
 class Check:
     def __init__(self, folder: Path, accelerator: str) -> None:
         self._folder, self._accelerator, self._runs = folder, accelerator, 0
-        self._hub = cache(lambda name: tiny_hub.save(name, folder / name))
+        self._hub = cache(lambda name: without_dropout(tiny_hub.save(name, folder / name)))
         self.passed = True
 
     def agreement(self, recipe: str, parallel: bool) -> None:

@@ -69,12 +69,16 @@ class Workload:
             "peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
         } | ({} if self.device == "cpu" else {"peak_device_mb": torch.cuda.max_memory_allocated() >> 20})
 
-    def train_gflop(self) -> float:
-        """The products of a training step, with no padding: three times those of its forward pass."""
-        dim, total = self.dim, 0.0
+    def train_gflop(self, own_model: bool = False) -> float:
+        """The products of a training step, with no padding: three times those of its forward pass.
+
+        Harken's own model has rotary positions and separable subsampling.
+        """
+        dim, channels, total = self.dim, self.dim // 2 if own_model else self.dim, 0.0
+        second = 9 * channels + channels**2 if own_model else 9 * channels**2
+        subsampling = 80 * 9 * channels + 20 * (second + channels * dim)
         for frames in (25 * length for length in self.seconds):
-            subsampling = 80 * 9 * dim + 20 * 10 * dim**2
-            block = 23 * dim**2 + KERNEL * dim + 3 * frames * dim
+            block = 23 * dim**2 + KERNEL * dim + (2 if own_model else 3) * frames * dim
             total += frames * (subsampling + self.layers * block + NUM_CLASSES * dim)
         return 3 * 2 * total / 1e9
 

@@ -4,7 +4,6 @@
 `from_grid`, `mask` and `positions`, so a layer written against those runs on either.
 """
 
-import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Self, TypeVar
@@ -33,6 +32,11 @@ class _Layout:
     def slots(self) -> Tensor:
         """Where each valid step lies in the flattened grid. Found on the host, so no device is waited for."""
         return self._host_mask.flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """(2, valid steps): the row of each, and its index within that row."""
+        return self._host_mask.nonzero().T.contiguous().to(self.device, non_blocking=True)
 
     @cached_property
     def starts(self) -> Tensor:
@@ -65,8 +69,8 @@ class _Sequences:
                 f"data must start with the shape {tuple(expected)}, but has {tuple(data.shape)}. "
                 "A layer that changes the time axis must state the new lengths."
             )
-        result = copy.copy(self)
-        result.data = data
+        result = object.__new__(type(self))  # torch 2.11 cannot compile `copy.copy`.
+        result.data, result._layout = data, self._layout
         return result
 
 
@@ -137,7 +141,12 @@ class Packed(_Sequences):
     @property
     def positions(self) -> Tensor:
         """(sum of lengths,) the index of each step within its row."""
-        return self._layout.slots % self._layout.width
+        return self._layout.places[1]
+
+    @property
+    def row_numbers(self) -> Tensor:
+        """(sum of lengths,) the row of each step."""
+        return self._layout.places[0]
 
     @property
     def starts(self) -> Tensor:
@@ -164,7 +173,7 @@ class Packed(_Sequences):
 
     def prepare(self) -> None:
         """Make the index tensors now, so that compiled code finds them as its inputs."""
-        for name in ("mask", "slots", "starts"):
+        for name in ("mask", "slots", "places", "starts"):
             getattr(self._layout, name)
 
     def pad(self) -> Padded:

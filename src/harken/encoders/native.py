@@ -66,7 +66,8 @@ class NativeEncoder(Encoder):
         frames = self.subsampler(features)
         if not len(frames.data):  # Convolutions and LSTMs refuse a batch with no frames at all.
             return [frames.pad()] * (len(blocks) + 1)
-        frames = frames.with_data(self.dropout(frames.data))
+        # Under autocast the residual sums stay in fp32, so every block gets the same type.
+        frames = frames.with_data(self.dropout(frames.data).to(self.subsampler.projection.weight.dtype))
         if not isinstance(self.blocks, nn.Sequential):
             return [self.blocks(frames).pad()]
         layers, tapped = list(self.blocks), []

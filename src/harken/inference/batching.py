@@ -11,6 +11,7 @@ from harken.data.plan import device_batches
 from harken.decoding.hypothesis import NBest
 from harken.decoding.search import Search
 from harken.models import Model
+from harken.nn.shapes import unplanned_attention
 from harken.nn.weights import decoding_precision
 from harken.sequences import Padded
 
@@ -31,7 +32,7 @@ def run_batched(
     for indices in device_batches(seconds.clip(min=encoder.min_cost_seconds), batch_seconds):
         rows = indices.tolist()
         inputs = Padded.from_rows([torch.from_numpy(clips[row]) for row in rows]).to(device)
-        with decoding_precision(model):
+        with decoding_precision(model), unplanned_attention():
             results.update(zip(rows, run(inputs, rows), strict=True))
     return [results[row] for row in range(len(clips))]
 

@@ -43,10 +43,9 @@ def attend(
 def _variable_length(queries: Packed, keys: Tensor, values: Tensor) -> Tensor:
     """FlashAttention on the rows as they lie. It needs a GPU and 16 bits, and has no bias and no dropout."""
     starts, width, head_dim = queries.starts.int(), queries.width, values.shape[-1]
-    # Its heads are a multiple of 8 wide, and zeros change no score.
-    q, k, v = (
-        functional.pad(part.to(values.dtype), (0, -head_dim % 8)) for part in (queries.data, keys, values)
-    )
+    q, k, v = (part.to(values.dtype) for part in (queries.data, keys, values))
+    if head_dim % 8:  # Its heads are a multiple of 8 wide, and zeros change no score.
+        q, k, v = (functional.pad(part, (0, -head_dim % 8)) for part in (q, k, v))
     mixed = varlen.varlen_attn(q, k, v, starts, starts, width, width, scale=head_dim**-0.5)
     return cast(Tensor, mixed)[..., :head_dim]
 

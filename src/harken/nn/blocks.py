@@ -9,7 +9,8 @@ from harken.nn.kernels import library
 from harken.nn.kernels.convolution import GatedConvolution
 from harken.nn.kernels.dropout import AddDropout, SiluDropout
 from harken.nn.normalization import FrameBatchNorm
-from harken.sequences import Frames, Packed
+from harken.nn.shapes import common_length
+from harken.sequences import Frames, Packed, Padded
 
 
 class FeedForward(nn.Module):
@@ -39,13 +40,23 @@ class Convolution(nn.Module):
 
     def forward(self, frames: Frames) -> Tensor:
         halves = self.input(frames.data)
-        if isinstance(frames, Packed) and library.takes(halves, self.depthwise.groups):
+        if isinstance(frames, Padded):
+            mixed = self._convolve(frames.with_data(functional.glu(halves)).grid())
+        elif library.takes(halves, self.depthwise.groups):
             mixed = GatedConvolution.apply(halves, self.depthwise.weight, self.depthwise.bias, frames.starts)
         else:
-            gated = frames.with_data(functional.glu(halves)).grid()
-            grid = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-            mixed = frames.from_grid(grid).data
+            mixed = self._convolve_end_to_end(frames.with_data(functional.glu(halves)))
         return self.output(functional.silu(self.norm(mixed)))
+
+    def _convolve(self, grid: Tensor) -> Tensor:
+        return self.depthwise(grid[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+
+    def _convolve_end_to_end(self, frames: Packed) -> Tensor:
+        """As one long row, with enough zeros between the clips that none hears the next."""
+        data, gap = frames.data, self.depthwise.kernel_size[1] // 2
+        places = torch.arange(len(data), device=data.device) + gap * frames.row_numbers
+        strip = data.new_zeros(common_length(len(data) + gap * len(frames), data.device), data.shape[1])
+        return self._convolve(strip.index_copy_(0, places, data)[None]).squeeze(0).index_select(0, places)
 
 
 class BidirectionalLstm(nn.Module):

@@ -19,11 +19,14 @@ def run_block(block: nn.Module, frames: Packed, training: bool) -> Packed:
     frames.prepare()
     try:
         return _compiled()(block, frames)
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
         fast_paths.COMPILED.give_up(error)
         return block(frames)
 
 
 @cache
 def _compiled() -> Callable[[nn.Module, Packed], Packed]:
-    return torch.compile(lambda block, frames: block(frames), dynamic=True, backend=BACKEND)
+    from torch._dynamo import config
+
+    config.optimize_ddp = False  # DDP can already work between blocks, so none needs splitting.
+    return torch.compile(lambda block, frames: block(frames), dynamic=True, fullgraph=True, backend=BACKEND)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from harken.nn.kernels import library
 from harken.nn.kernels.convolution import DenseConvolution, StridedConvolution
+from harken.nn.shapes import common_length
 from harken.sequences import Packed, Padded
 from harken.spec import Spec
 
@@ -59,7 +60,8 @@ class Subsampler(nn.Module):
         extended = self._extend(features)
         # Each row keeps one output's worth of frames beyond its own, which parts it from the next.
         strip = Padded(extended, (lengths + 1) * self.factor).pack().data
-        strip = functional.pad(strip, (0, 0, 0, self.factor))
+        length = self.factor * common_length(len(strip) // self.factor + 1, strip.device)
+        strip = functional.pad(strip, (0, 0, 0, length - len(strip)))
         fuses = self.spectral and not strip.requires_grad and library.takes(strip, self.channels)
         frames = self._run_kernels(strip) if fuses else self._convolve(strip[None])[0]
         rows_before = torch.repeat_interleave(lengths)

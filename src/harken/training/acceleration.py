@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -19,6 +19,7 @@ from harken.testing import random_inputs
 log = logging.getLogger(__name__)
 
 _BATCHES = (13, 35, 22), (150, 40)  # In frames. Above 128, torch may choose another attention kernel.
+_TYPICAL_BATCH = range(280, 330)
 _STEPS_THAT_REPAY_COMPILING = 2000
 
 Precision = Callable[[], AbstractContextManager[object]]
@@ -58,9 +59,8 @@ def accelerate(
         try:
             if path is COMPILED:
                 log.info("Compiling the encoder's blocks. torch keeps the result for later runs.")
-                _outputs_and_gradients(
-                    _trial_encoder(spec, device), device, precision
-                )  # Dropout changes the graph.
+                # Dropout changes the graph, and torch tunes its kernels for the first size that they meet.
+                _outputs_and_gradients(_trial_encoder(spec, device), device, precision, [_TYPICAL_BATCH])
             worst = _worst_difference(_outputs_and_gradients(exact, device, precision), expected)
         except Exception as error:  # Drivers, compilers and kernels each have errors of their own.
             path.give_up(error)
@@ -75,17 +75,18 @@ def accelerate(
 def _trial_encoder(spec: EncoderSpec, device: torch.device, **changes: float) -> Encoder:
     settings = {key: value for key, value in changes.items() if key in dict(spec)}
     encoder = spec.model_copy(update=settings | {"num_layers": 2}).build()
+    # Untrained attention is so even that wrong scores would not show.
     for layer in encoder.modules():
-        if isinstance(
-            layer, SelfAttention
-        ):  # Untrained attention is so even that wrong scores would not show.
+        if isinstance(layer, SelfAttention):
             layer.input.weight *= 2
     return encoder.to(device)
 
 
-def _outputs_and_gradients(encoder: Encoder, device: torch.device, precision: Precision) -> list[Tensor]:
+def _outputs_and_gradients(
+    encoder: Encoder, device: torch.device, precision: Precision, batches: Iterable[Iterable[int]] = _BATCHES
+) -> list[Tensor]:
     results: list[Tensor] = []
-    for frames_by_row in _BATCHES:
+    for frames_by_row in batches:
         lengths = [round(count * encoder.frame_seconds * encoder.sample_rate) for count in frames_by_row]
         with precision():
             frames = encoder(random_inputs(encoder, lengths).to(device)).pack().data.float()

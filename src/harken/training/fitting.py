@@ -8,6 +8,7 @@ from typing import Any, cast
 from lightning import Trainer
 
 from harken.errors import Interrupted
+from harken.nn.shapes import unplanned_attention
 from harken.nn.weights import store_frozen_in_bf16
 from harken.report import RunFacts, ScoredSet, write_report
 from harken.scoring import write_transcripts
@@ -63,7 +64,8 @@ class Fitting:
             checkpoints,
             waiting,
         ]
-        trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
+        with unplanned_attention():
+            trainer.fit(module, SpeechData(num_workers), ckpt_path=checkpoint, weights_only=True)
         if checkpoints.stopped_by:
             if not trainer.is_global_zero:
                 return  # Lightning would take any other exit for a crash, and kill the first process.

@@ -20,6 +20,8 @@ class ScheduleSpec(Spec):
     """When set, it takes the place of `warmup_share`."""
     mask_in_warmup: bool = False
     """Whether SpecAugment acts in the warm-up too. Masks delay the moment when CTC first finds alignments."""
+    hold_share: float = Field(0.0, ge=0, lt=1)
+    """The share of the steps after the warm-up for which the rate stays at its peak."""
     decay: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
 
     @property
@@ -59,7 +61,10 @@ class ScheduleSpec(Spec):
         step, steps = step - first, max_steps - first
         if step < warmup:
             return (step + 1) / warmup
+        decay_from = warmup + int(self.hold_share * (steps - warmup))
+        if step < decay_from:
+            return 1.0
         if self.decay == "inverse_sqrt":
-            return math.sqrt(max(warmup, 1) / (step + 1))
-        done = (step - warmup) / (steps - warmup)
+            return math.sqrt(max(decay_from, 1) / (step + 1))
+        done = (step - decay_from) / (steps - decay_from)
         return 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2

@@ -73,9 +73,8 @@ class Wav2Vec2(_Family):
         if self.extractor.do_normalize:
             clip = (clip - clip.mean()) / (clip.var(correction=0) + 1e-7).sqrt()
         hidden = clip[None, None]
-        for (
-            layer
-        ) in self.network.feature_extractor.conv_layers:  # Its own forward asks for the audio's gradient.
+        # The extractor's own forward asks for the audio's gradient.
+        for layer in self.network.feature_extractor.conv_layers:
             hidden = layer(hidden)
         return hidden[0].T
 
@@ -92,9 +91,8 @@ class Wav2Vec2(_Family):
         for layer in self.network.feature_extractor.conv_layers:
             (size,), (stride,) = layer.conv.kernel_size, layer.conv.stride
             lengths = (lengths - size + stride).clamp(min=0) // stride
-            if isinstance(
-                norm := getattr(layer, "layer_norm", None), nn.GroupNorm
-            ):  # A group for each channel.
+            norm = getattr(layer, "layer_norm", None)
+            if isinstance(norm, nn.GroupNorm):  # A group for each channel.
                 normed = _standardize(Padded(layer.conv(hidden).mT, lengths), norm.eps)
                 hidden = layer.activation((normed * norm.weight + norm.bias).mT)
             else:
