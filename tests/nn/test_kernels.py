@@ -1,5 +1,7 @@
 """Each CPU kernel against plain torch, for outputs and gradients."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from harken.nn.blocks import Convolution
 from harken.nn.kernels import building, library
 from harken.nn.kernels.attention import PackedAttention
 from harken.nn.kernels.dropout import AddDropout, SiluDropout
+from harken.nn.kernels.product import Linear, times
 from harken.nn.subsampling import SubsamplingSpec
 from harken.sequences import Packed, Padded
 
@@ -25,6 +28,7 @@ def vector_width(request):
     if request.param != "own" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("AVX2 is this CPU's own, or beyond it")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "outruns_torch", lambda: True)  # So that every CPU tests the products.
         if request.param != "own":
             narrow = building.load(request.param)
             patch.setattr(library, "_library", lambda: narrow)
@@ -76,6 +80,40 @@ def test_subsampling(lengths, kind, factor, bands):
     features = Padded.from_rows([torch.randn(length, bands) for length in [*lengths, 8]])
     plain, weights = layer.forward_padded(features).pack().data, list(layer.parameters())
     assert_all_close(with_grads(layer(features).data, *weights), with_grads(plain, *weights))
+
+
+WIDTHS = st.sampled_from([16, 32, 48, 112, 272])
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
+
+
+@given(st.integers(0, 300), WIDTHS | st.just(20), WIDTHS | st.just(5), st.booleans())
+def test_linear(rows, inputs, outputs, bias):
+    torch.manual_seed(0)
+    layer, data = Linear(inputs, outputs, bias), torch.randn(rows, inputs, requires_grad=True)
+    fused, plain = layer(data), functional.linear(data, layer.weight, layer.bias)
+    assert ("LinearProduct" in fused.grad_fn.name()) == (rows > 0 and inputs % 16 == outputs % 16 == 0)
+    torch.testing.assert_close(
+        *(with_grads(output, data, *layer.parameters()) for output in (fused, plain)), rtol=1e-4, atol=1e-4
+    )
+
+
+@given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 300), WIDTHS, st.booleans(), st.booleans())
+def test_products_are_right_and_the_same_on_any_number_of_threads(count, rows, depth, columns, one, other):
+    torch.manual_seed(0)
+    left = torch.randn(count, depth, rows).mT if one else torch.randn(count, rows, 2 * depth)[..., ::2]
+    right = torch.randn(count, columns, depth).mT if other else torch.randn(count, depth, columns)
+    with threads(1):
+        alone = times(left, right)
+    assert_all_close([alone], [(left.double() @ right.double()).float()])
+    with threads(5):
+        assert torch.equal(times(left, right), alone)
 
 
 def seeded(function, *arguments):

@@ -10,6 +10,7 @@ from torch.nn.attention import varlen
 from harken.nn import fast_paths
 from harken.nn.kernels import library
 from harken.nn.kernels.attention import PackedAttention
+from harken.nn.kernels.product import Linear
 from harken.sequences import Frames, Packed
 
 Positions = Literal["rotary", "relative"]
@@ -61,8 +62,8 @@ class SelfAttention(nn.Module):
     def __init__(self, dim: int, num_heads: int, positions: Positions, dropout: float) -> None:
         super().__init__()
         self.num_heads, self.dropout = num_heads, dropout
-        self.input = nn.Linear(dim, 3 * dim)
-        self.output = nn.Linear(dim, dim)
+        self.input = Linear(dim, 3 * dim)
+        self.output = Linear(dim, dim)
         self.relative = RelativePositions(dim, num_heads) if positions == "relative" else None
 
     def forward(self, frames: Frames) -> Tensor:
@@ -106,7 +107,7 @@ class RelativePositions(nn.Module):
 
     def __init__(self, dim: int, num_heads: int) -> None:
         super().__init__()
-        self.projection = nn.Linear(dim, dim, bias=False)
+        self.projection = Linear(dim, dim, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(num_heads, dim // num_heads))
         self.position_bias = nn.Parameter(torch.zeros(num_heads, dim // num_heads))
 

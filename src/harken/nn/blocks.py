@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from harken.nn.kernels import library
 from harken.nn.kernels.convolution import GatedConvolution
 from harken.nn.kernels.dropout import AddDropout, SiluDropout
+from harken.nn.kernels.product import Linear
 from harken.nn.normalization import FrameBatchNorm
 from harken.nn.shapes import common_length
 from harken.sequences import Frames, Packed, Padded
@@ -16,9 +17,9 @@ from harken.sequences import Frames, Packed, Padded
 class FeedForward(nn.Module):
     def __init__(self, dim: int, hidden_dim: int, dropout: float) -> None:
         super().__init__()
-        self.input = nn.Linear(dim, hidden_dim)
+        self.input = Linear(dim, hidden_dim)
         self.dropout = nn.Dropout(dropout)
-        self.output = nn.Linear(hidden_dim, dim)
+        self.output = Linear(hidden_dim, dim)
 
     def forward(self, frames: Frames) -> Tensor:
         hidden = self.input(frames.data)
@@ -32,11 +33,11 @@ class Convolution(nn.Module):
 
     def __init__(self, dim: int, kernel_size: int, batch_norm: bool = False) -> None:
         super().__init__()
-        self.input = nn.Linear(dim, 2 * dim)
+        self.input = Linear(dim, 2 * dim)
         # Two-dimensional, because only that has a channels-last kernel, which needs no transposed copy.
         self.depthwise = nn.Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
         self.norm = FrameBatchNorm(dim) if batch_norm else nn.LayerNorm(dim)
-        self.output = nn.Linear(dim, dim)
+        self.output = Linear(dim, dim)
 
     def forward(self, frames: Frames) -> Tensor:
         halves = self.input(frames.data)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from harken.nn.kernels import library
 from harken.nn.kernels.convolution import DenseConvolution, StridedConvolution
+from harken.nn.kernels.product import Linear, linear
 from harken.nn.shapes import common_length
 from harken.sequences import Packed, Padded
 from harken.spec import Spec
@@ -50,7 +51,7 @@ class Subsampler(nn.Module):
                 self.convolutions.append(_keep_variance(nn.Conv2d(width, width, 1), "relu"))
             self.convolutions.append(nn.ReLU(inplace=True))
             channels, bands = width, (bands + 1) // 2
-        self.projection = _keep_variance(nn.Linear(channels * bands, output_dim), "linear")
+        self.projection = _keep_variance(Linear(channels * bands, output_dim), "linear")
 
     def output_lengths(self, num_frames: Tensor) -> Tensor:
         return num_frames // self.factor
@@ -89,7 +90,7 @@ class Subsampler(nn.Module):
             if layer.groups == layer.in_channels:
                 image = StridedConvolution.apply(image, layer.weight, layer.bias)
             elif layer.kernel_size == (1, 1):
-                image = functional.linear(image, layer.weight.flatten(1), layer.bias).relu()
+                image = linear(image, layer.weight.flatten(1), layer.bias).relu()
             else:
                 image = DenseConvolution.apply(image, layer.weight, layer.bias)
         return image.flatten(1)

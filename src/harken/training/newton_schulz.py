@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from harken.nn.kernels.product import times
+
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _NUM_STEPS = 5
 
@@ -21,22 +23,26 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 def _iterate(wide: Tensor) -> Tensor:
     for _ in range(_NUM_STEPS):
-        wide = _polynomial(wide @ wide.mT) @ wide
+        wide = times(_polynomial(times(wide, wide.mT)), wide)
     return wide
 
 
 def _iterate_on_gram(wide: Tensor) -> Tensor:
     """The same result from small square products, touching the long side only twice. It needs fp32."""
-    gram = wide @ wide.mT
+    gram = times(wide, wide.mT)
     product = factor = _polynomial(gram)
     for _ in range(_NUM_STEPS - 1):
-        gram = factor @ gram @ factor
+        gram = times(times(factor, gram), factor)
         factor = _polynomial(gram)
-        product = factor @ product
-    return product @ wide
+        product = times(factor, product)
+    return times(product, wide)
 
 
 def _polynomial(gram: Tensor) -> Tensor:
-    result = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    result = (
+        times(gram, gram).mul_(_C).add_(gram, alpha=_B)
+        if gram.is_cpu
+        else torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)  # In bf16 it rounds once, not three times.
+    )
     result.diagonal(dim1=1, dim2=2).add_(_A)
     return result

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from harken.nn.kernels.library import call
+from harken.nn.kernels.product import times
 
 _PARTS = 64  # Of a weight's gradient. A fixed number keeps their sum the same on any number of threads.
 _CHUNK_FRAMES = 12  # Their windows fit the cache.
@@ -83,7 +84,7 @@ class DenseConvolution(torch.autograd.Function):
         for start in range(0, len(grad), _CHUNK_FRAMES):
             piece = functional.pad(image[2 * start : 2 * (start + _CHUNK_FRAMES) + 1], (0, 0, 1, 1))
             windows = piece.unfold(0, 3, 2).unfold(1, 3, 2).movedim(2, -1).flatten(2).flatten(0, 1)
-            total.addmm_(grad[start : start + _CHUNK_FRAMES].flatten(0, 1).T, windows)
+            total += times(grad[start : start + _CHUNK_FRAMES].flatten(0, 1).T, windows)
         geometry = [2, 2], [0, 1], [1, 1], False, [0, 0], 1
         image_grad = torch.ops.aten.convolution_backward(
             _channels_first(grad), _channels_first(image), weight, None, *geometry, [True, False, False]

@@ -27,6 +27,12 @@ def takes(data: Tensor, channels: int = _WIDEST_VECTOR) -> bool:
     )
 
 
+@cache
+def outruns_torch() -> bool:
+    """Whether the kernels' matrix product is the faster one on this CPU."""
+    return (kernels := _library()) is not None and bool(kernels.outruns_torch())
+
+
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
     """A tensor becomes a pointer, an int an int64, and a float a double."""
     getattr(_library(), name)(torch.get_num_threads(), *map(_to_c, arguments))
