@@ -192,7 +192,10 @@ class SpeechModule(LightningModule):
 
     def _seed_dropout(self, batch: Batch) -> None:
         entropy = [self.experiment.seed, self.steps_done, *(batch.seeds or ())]
-        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` visits every backend, which is slow.
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _gradient_sync(self, wanted: bool) -> Any:
         strategy = self.trainer.strategy
