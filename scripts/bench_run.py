@@ -3,15 +3,19 @@
     python scripts/bench_run.py recipe=ctc_conformer data=an4 run_dir=NEW_FOLDER
 
 The command's time covers start-up, checks, loading, validation, checkpoints and the test set. A bare step is
-the loss, backward pass, clipping and optimizer, on batches of the same run that already lie on the device.
-It is timed before and after the run, so that a machine whose speed drifts shows in the range.
+the loss, backward pass, clipping and optimizer, on batches of the same run that are already in memory.
+It is timed before and after the run, so that a machine whose speed drifts shows in the range. The comparison
+is for a CPU and a recipe that trains from scratch in one stage.
 """
 
+import json
+import math
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -21,11 +25,12 @@ from harken.cli.composition import compose_recipe
 from harken.data.sets import join, read_sets
 from harken.training.acceleration import accelerate, candidates
 from harken.training.auto import CorpusFacts
-from harken.training.hardware import build_trainer, keep_freed_memory
+from harken.training.hardware import keep_freed_memory
 from harken.training.preparation import prepare
 from harken.training.run_folder import RunFolder
 
-NUM_STEPS, REPEATS = 25, 3
+NUM_STEPS, REPEATS = 25, 5
+CPU = torch.device("cpu")
 
 
 class BareStep:
@@ -34,21 +39,17 @@ class BareStep:
         data = recipe.resolve(CorpusFacts()).data
         sets = read_sets(data, data.locate())
         self.experiment = recipe.resolve(CorpusFacts.of(join(sets.train), data.normalizer))
-        trainer = build_trainer(self.experiment.model_copy(update={"run_dir": scratch}))
-        device, self._precision = trainer.strategy.root_device, trainer.precision_plugin.train_step_context
-        if device.type == "cuda":
-            batch = self.experiment.batch.model_copy(
-                update={"device_seconds": 2 * self.experiment.batch.seconds}
-            )
-            self.experiment = self.experiment.model_copy(update={"batch": batch})
+        folder, encoder = self.experiment.folder, self.experiment.encoder
+        if folder.exists():
+            sys.exit(f"{folder} exists, so the run would not start at step 1. Set run_dir.")
+        if self.experiment.schedule.has_first_stage:
+            sys.exit("This recipe has a first stage, whose steps cost less than those timed here.")
         prepared = prepare(self.experiment, sets, RunFolder(scratch), 0, writes=True)
-        self.plan, encoder = prepared.loader.plan, self.experiment.encoder
-        self.max_steps = self.experiment.trainer.steps(self.plan.steps_per_epoch)
-        paths = candidates(encoder, device, str(trainer.precision), self.max_steps)
-        accelerate(encoder, paths, device, self._precision)
-        self._model = prepared.saved.model.to(device).train()
+        self.plan = prepared.loader.plan
+        accelerate(encoder, candidates(encoder, CPU, "32-true"), CPU, nullcontext)
+        self._model = prepared.saved.model.train()
         self._optimizer = self.experiment.optimizer.build(self._model)
-        self._shares = [prepared.loader[step].to(device) for step in range(NUM_STEPS)]
+        self._shares = [prepared.loader[step] for step in range(NUM_STEPS)]
 
     def throughput(self) -> float:
         return sum(share.seconds for share in self._shares) / median_seconds(self._run, REPEATS)
@@ -57,10 +58,11 @@ class BareStep:
         weights = list(self._model.parameters())
         for share in self._shares:
             for batch in share.batches:
-                with self._precision():
-                    loss = self._model(batch)
+                loss = self._model(batch)
                 (loss.sum / loss.count).backward()
-            torch.nn.utils.clip_grad_norm_(weights, self.experiment.optimizer.clip_norm, foreach=True)
+            torch.nn.utils.clip_grad_norm_(
+                weights, self.experiment.optimizer.clip_norm or math.inf, foreach=True
+            )
             self._optimizer.step()
             self._optimizer.zero_grad()
 
@@ -69,12 +71,13 @@ def main(overrides: list[str]) -> None:
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         bare = BareStep(overrides, Path(scratch))
-    if bare.experiment.folder.exists():
-        sys.exit(f"{bare.experiment.folder} exists, so the run would not start at step 1. Set run_dir.")
     before, started = bare.throughput(), time.monotonic()
-    subprocess.run([sys.executable, "-m", "harken", "train", *overrides], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "harken", "train", *overrides, "trainer.accelerator=cpu"], check=True
+    )
     elapsed, after = time.monotonic() - started, bare.throughput()
-    whole = sum(bare.plan.step(step).seconds.sum() for step in range(bare.max_steps)) / elapsed
+    steps = json.loads(RunFolder(bare.experiment.folder).results.read_text())["steps"]
+    whole = sum(bare.plan.step(step).seconds.sum() for step in range(steps)) / elapsed
     print(f"Bare step: {before:,.0f} audio s/s before the run, {after:,.0f} after it.")
     print(
         f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, "

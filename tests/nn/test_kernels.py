@@ -104,6 +104,13 @@ def test_linear(rows, inputs, outputs, bias):
     )
 
 
+@pytest.mark.parametrize("width", [16, 40, 48])
+def test_a_product_of_sides_that_do_not_fit_is_refused(width):
+    for product in (Linear(32, 32), lambda data: times(data, torch.randn(32, 32))):
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            product(torch.randn(5, width))
+
+
 @given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 300), WIDTHS, st.booleans(), st.booleans())
 def test_products_are_right_and_the_same_on_any_number_of_threads(count, rows, depth, columns, one, other):
     torch.manual_seed(0)

@@ -1,6 +1,5 @@
 import copy
 import math
-from itertools import pairwise
 
 import pytest
 import torch
@@ -81,10 +80,6 @@ def test_the_rate_rises_to_its_peak_and_falls_without_reaching_zero(decay, halfw
     assert factors[-1] > 0
 
 
-@pytest.mark.parametrize("decay", ["linear", "cosine", "inverse_sqrt"])
-def test_the_rate_holds_at_its_peak_and_then_falls_from_it(decay):
-    factors = [ScheduleSpec(decay=decay, hold_share=0.5).factor(step, 100) for step in range(100)]
-    assert factors[8] < 1
-    assert factors[9:55] == [1] * 46
-    assert factors[55] > 0.97
-    assert all(earlier > later > 0 for earlier, later in pairwise(factors[55:]))
+def test_a_trapezoid_holds_its_peak_and_then_falls_in_a_line():
+    factors = [ScheduleSpec(decay="trapezoid").factor(step, 100) for step in range(100)]
+    assert factors[8:] == pytest.approx([0.9] + [1] * 55 + [left / 36 for left in range(36, 0, -1)])

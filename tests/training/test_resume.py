@@ -117,13 +117,24 @@ def test_files_that_harken_did_not_write_are_never_replaced(train, tmp_path):
     assert "Harken did not write it" in train().err
 
 
+def test_an_upgrade_may_change_the_defaults_beside_those_that_a_mapping_names(train, tmp_path):
+    assert train("schedule={warmup_share:0.3}", "schedule.decay=cosine").status == 0
+    identity = json.loads((tmp_path / "run/run.json").read_text())
+    recorded = set(identity["origin"]["overridden"]) - {"schedule.decay", "schedule.warmup_share"}
+    identity["origin"] |= {"harken": "another version's", "overridden": sorted(recorded)}
+    (tmp_path / "run/run.json").write_text(json.dumps(identity))
+    assert "schedule.warmup_share: 0.3 there, 0.2 now" in train("schedule={warmup_share:0.2}").err
+    outcome = train("schedule={warmup_share:0.3}")
+    assert (outcome.status, "keeps its own schedule.decay" in outcome.err) == (0, True)
+
+
 def test_a_run_resumes_with_its_own_settings_after_an_upgrade_changes_the_defaults(train, tmp_path):
-    assert train("data=demo", "seed=7", "encoder.kernel_size=5", "data.dev_share=0.2").status == 0
+    assert train("data=demo", "seed=7", "encoder.kernel_size=3", "data.dev_share=0.2").status == 0
     identity = json.loads((tmp_path / "run/run.json").read_text())
     for former_default in ("encoder.kernel_size", "data.dev_share"):
         identity["origin"]["overridden"].remove(former_default)
     (tmp_path / "run/run.json").write_text(json.dumps(identity))
-    assert "encoder.kernel_size: 5 there, 15 now" in train("seed=7").err
+    assert "encoder.kernel_size: 3 there, 5 now" in train("seed=7").err
     identity["origin"]["harken"] = "another version's"
     (tmp_path / "run/run.json").write_text(json.dumps(identity))
     assert "seed: 7 there, 1 now" in train().err
@@ -134,4 +145,4 @@ def test_a_run_resumes_with_its_own_settings_after_an_upgrade_changes_the_defaul
             0,
             True,
         )
-    assert "kernel_size: 5" in (tmp_path / "run/config.yaml").read_text()
+    assert "kernel_size: 3" in (tmp_path / "run/config.yaml").read_text()

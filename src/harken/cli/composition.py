@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harken.cli.catalogue import Catalogue
 from harken.errors import HarkenError, suggest
+from harken.training.identity import flatten
 from harken.training.recipe import Recipe
 from harken.training.settings import Settings, lookup
 
@@ -43,7 +44,14 @@ def compose_recipe(overrides: Sequence[str], config_dir: Path | None = None) -> 
     scales_warmup = changes_length and "schedule.warmup_steps" not in changed
     own_length = _own_length(catalogue, groups) if scales_warmup else None
     _honour_overrides(settings, choices, changed, catalogue)
-    return Recipe(settings, own_length, frozenset(changed | choices.keys()), catalogue.digests(choices))
+    overridden = changed.union(choices, *map(_keys_within, values.values()))
+    return Recipe(settings, own_length, frozenset(overridden), catalogue.digests(choices))
+
+
+def _keys_within(override: str) -> list[str]:
+    """The settings that an override such as `schedule={decay:cosine}` names."""
+    parsed = OverridesParser.create().parse_override(override)
+    return [key for key, _ in flatten({parsed.key_or_group: parsed.value()})]
 
 
 def _honour_overrides(

@@ -44,7 +44,9 @@ def with_earlier_defaults(
     returned as it is, and will be refused.
     """
     changed = differences(earlier, asked)
-    named = [_CHOSEN_BY_GROUP.get(key, key) for key in overridden]
+    keys = {_CHOSEN_BY_GROUP.get(key, key) for key in overridden}
+    # An override such as `schedule={decay:cosine}` names the settings within it, and leaves the rest alone.
+    named = [key for key in keys if not is_overridden(key, keys - {key})]
     if asked.recipe != earlier.recipe or any(is_overridden(path, changed) for path in named):
         return recipe
     if changed:

@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt
 from harken.errors import HarkenError
 from harken.spec import Spec
 
+_FALLING_SHARE = 0.4  # Of a trapezoid's steps after the warm-up.
+
 
 class ScheduleSpec(Spec):
     """A first stage, if there is one, has a short schedule of its own. The rest describes the main stage."""
@@ -20,9 +22,8 @@ class ScheduleSpec(Spec):
     """When set, it takes the place of `warmup_share`."""
     mask_in_warmup: bool = False
     """Whether SpecAugment acts in the warm-up too. Masks delay the moment when CTC first finds alignments."""
-    hold_share: float = Field(0.0, ge=0, lt=1)
-    """The share of the steps after the warm-up for which the rate stays at its peak."""
-    decay: Literal["linear", "cosine", "inverse_sqrt"] = "linear"
+    decay: Literal["linear", "cosine", "inverse_sqrt", "trapezoid"] = "linear"
+    """`trapezoid` holds the peak for most of the run, and then falls as `linear` does."""
 
     @property
     def has_first_stage(self) -> bool:
@@ -61,10 +62,9 @@ class ScheduleSpec(Spec):
         step, steps = step - first, max_steps - first
         if step < warmup:
             return (step + 1) / warmup
-        decay_from = warmup + int(self.hold_share * (steps - warmup))
-        if step < decay_from:
-            return 1.0
         if self.decay == "inverse_sqrt":
-            return math.sqrt(max(decay_from, 1) / (step + 1))
-        done = (step - decay_from) / (steps - decay_from)
+            return math.sqrt(max(warmup, 1) / (step + 1))
+        done = (step - warmup) / (steps - warmup)
+        if self.decay == "trapezoid":
+            return min(1, (1 - done) / _FALLING_SHARE)
         return 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from harken.nn import fast_paths
 from harken.nn.kernels.building import load
@@ -18,7 +19,7 @@ def takes(data: Tensor, channels: int = _WIDEST_VECTOR) -> bool:
     return (
         data.is_cpu
         and not torch.compiler.is_compiling()
-        and type(data) is Tensor
+        and type(data) in (Tensor, Parameter)
         and data.dtype == torch.float32
         and channels % _WIDEST_VECTOR == 0
         and not torch.is_autocast_enabled("cpu")

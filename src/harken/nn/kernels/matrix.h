@@ -4,7 +4,7 @@
 
 constexpr int TILE_ROWS = 4, TILE_VECTORS = 3;  // 12 sums, 3 operands and a scalar fill 16 registers.
 
-// A window on a matrix. Only the left side of a product may be transposed.
+// A window on a matrix.
 struct View {
   float* data;
   Index row_step, column_step = 1;
@@ -56,6 +56,7 @@ template <int VECTORS>
 }
 
 // out = left (rows, depth) times right (depth, columns), or out += that. It works on the padding too.
+// Only `left` may be transposed.
 inline void multiply(View left, View right, View out, Index rows, Index depth, Index columns, bool add = false) {
   for (Index column = 0; column < columns; column += TILE_VECTORS * LANES) {
     const Index rest = columns - column;

@@ -6,7 +6,7 @@
 namespace {
 
 // The sums of ROWS x PANEL outputs stay in registers, and DEPTH rows of a panel in the first cache.
-constexpr Index ROWS = LANES == 16 ? 8 : 4, PANEL = 3 * LANES, DEPTH = 128;
+constexpr Index ROWS = LANES == 16 ? 8 : 4, PANEL = TILE_VECTORS * LANES, DEPTH = 128;
 const float ZEROS[PANEL] = {};
 
 // out = start + left (rows, depth) times panel (depth, VECTORS), for up to ROWS rows.
@@ -19,7 +19,7 @@ void add_tile(View left, const Vec* panel, const float* start, Index start_step,
 #pragma GCC unroll 8
     for (Index r = 0; r < ROWS; r++)
 #pragma GCC unroll 3
-      for (int v = 0; v < VECTORS; v++) sums[r][v] += lines[r][k * left.column_step] * panel[3 * k + v];
+      for (int v = 0; v < VECTORS; v++) sums[r][v] += lines[r][k * left.column_step] * panel[TILE_VECTORS * k + v];
 #pragma GCC unroll 8
   for (Index r = 0; r < ROWS; r++)
 #pragma GCC unroll 3
@@ -29,7 +29,7 @@ void add_tile(View left, const Vec* panel, const float* start, Index start_step,
 
 void pack(View right, Vec* panel, Index depth, Index columns) {
   for (Index k = 0; k < depth; k++) {
-    float* line = reinterpret_cast<float*>(panel + 3 * k);
+    float* line = reinterpret_cast<float*>(panel + TILE_VECTORS * k);
     if (right.column_step == 1)
       for (Index j = 0; j < columns; j += LANES) store(line + j, load(right[k] + j));
     else
@@ -39,7 +39,7 @@ void pack(View right, Vec* panel, Index depth, Index columns) {
 
 void multiply_panel(View left, View right, const float* bias, View out, Index rows, Index depth, Index columns) {
   const auto add = columns > 2 * LANES ? add_tile<3> : columns > LANES ? add_tile<2> : add_tile<1>;
-  Vec panel[3 * DEPTH];
+  Vec panel[TILE_VECTORS * DEPTH];
   for (Index k = 0; k < depth; k += DEPTH) {
     const Index count = std::min(DEPTH, depth - k);
     pack(right.from(k), panel, count, columns);
@@ -67,6 +67,7 @@ int outruns_torch() {
 // One thread makes the whole of each sum, so the number of threads does not change the result.
 void product(int threads, float* left, Index left_transposed, float* right, Index right_transposed, const float* bias,
              float* out, Index count, Index rows, Index depth, Index columns) {
+  // The rows are cut into the fewest parts that give every thread the same number of panels.
   const Index panels = round_up(columns, PANEL) / PANEL, parts = threads / std::gcd(Index(threads), count * panels);
   const Index part_rows = round_up(rows, parts * ROWS) / parts;
 #pragma omp parallel for num_threads(threads) collapse(3)

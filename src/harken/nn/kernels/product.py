@@ -13,19 +13,24 @@ from harken.nn.kernels import library
 
 class Linear(nn.Linear):
     def forward(self, data: Tensor) -> Tensor:
-        # Padded frames have a third axis, and stay on the plain path, which is the reference.
+        # Padded frames, which are the reference, have a third axis.
         return linear(data, self.weight, self.bias) if data.ndim == 2 else super().forward(data)
 
 
 def linear(data: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _takes(data, *weight.shape) and type(weight) in (Tensor, nn.Parameter):
-        return LinearProduct.apply(data, weight, bias)
+    if (
+        library.takes(weight, weight.shape[1])  # The backward pass makes products as wide as the input.
+        and _takes(data, weight.T)
+        and (bias is None or (library.takes(bias) and bias.shape == weight.shape[:1]))
+    ):
+        return LinearProduct.apply(data, weight, bias if bias is None else bias.contiguous())
     return functional.linear(data, weight, bias)
 
 
 def times(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices or two stacks of them, with no gradient."""
-    return _product(left, right) if _takes(left, right.shape[-1]) else left @ right
+    """`left @ right`, with no gradient."""
+    fits = left.shape[:-2] == right.shape[:-2] and _takes(left, right)
+    return _product(left, right) if fits else left @ right
 
 
 class LinearProduct(torch.autograd.Function):
@@ -48,8 +53,16 @@ class LinearProduct(torch.autograd.Function):
         )
 
 
-def _takes(data: Tensor, *widths: int) -> bool:
-    return library.takes(data, math.gcd(*widths)) and library.outruns_torch() and data.numel() > 0
+def _takes(left: Tensor, right: Tensor) -> bool:
+    """Whatever does not fit is left to torch, which raises where the kernel would read out of bounds."""
+    return (
+        library.takes(left)
+        and library.outruns_torch()
+        and library.takes(right, right.shape[-1])
+        and min(left.ndim, right.ndim) >= 2
+        and left.shape[-1] == right.shape[-2]
+        and left.numel() * right.numel() > 0
+    )
 
 
 def _product(
