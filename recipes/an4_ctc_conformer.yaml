@@ -10,7 +10,7 @@ baseline:
   target: 7.6
   tolerance: 2.0
   source: ESPnet's egs2/an4/asr1/README.md. The tolerance is the noise of 773 test words.
-  parameters: 943272
+  parameters: 939432
   departures:
     - The source is a 12-layer, 256-wide Transformer with a 6-layer decoder, trained for 200 epochs at three speeds.
     - The source decodes by a joint beam search. This recipe has no decoder, and is greedy.
@@ -31,18 +31,18 @@ encoder:
   kind: conformer
   features: {kind: log_mel, dim: 80, window_seconds: 0.025, hop_seconds: 0.01, normalization: utterance}
   spec_augment:
-    {frequency_masks: 2, frequency_share: 0.2, time_masks_per_second: 2, time_mask_seconds: 0.08, time_share: 0.2}
+    {frequency_masks: 2, frequency_share: 0.05, time_masks_per_second: 1, time_mask_seconds: 0.08, time_share: 0.2}
   subsampling: {kind: depthwise, factor: 8, channels: 32}
   num_layers: 4
   dim: 96
   num_heads: 4
   expansion: 4
-  kernel_size: 15
+  kernel_size: 5
   positions: rotary
-  dropout: 0.1
+  dropout: 0.05
 model: {kind: ctc, intermediate_weight: 0, consistency_weight: 0}
 optimizer: {kind: muon, lr: 6.0e-3, weight_decay: 0.1, betas: [0.9, 0.98], momentum: 0.95, clip_norm: 5}
-schedule: {warmup_share: 0.1, decay: linear, mask_in_warmup: false}
+schedule: {warmup_share: 0.1, decay: trapezoid, mask_in_warmup: false}
 averaging: {share: 0.1}
 batch: {seconds: 30}
-trainer: {max_steps: 4000}
+trainer: {max_steps: 5850}
