@@ -1,7 +1,7 @@
 """Trains NeMo's Conformer-CTC on AN4 for a fixed time, and writes its dev WER against the clock.
 
     harken convert AN4/etc/an4_train.transcription an4.jsonl
-    $PEERS_DIR/nemo/bin/python scripts/peers/nemo_curve.py an4.jsonl RUN nemo.csv --lr 2e-3 --minutes 15
+    $PEERS_DIR/nemo/bin/python scripts/peers/nemo_curve.py an4.jsonl RUN nemo.csv --lr 1e-3 --batch-seconds 15
 
 RUN is a finished `ctc_conformer` run on AN4, whose dev speakers are held out here too. The model is NeMo's
 conformer_ctc_bpe configuration at the depth and width of Harken's `tiny`. Its own masks keep it from
