@@ -16,12 +16,12 @@ baseline:
     - The source decodes by a joint beam search. This recipe has no decoder, and is greedy.
     - The dev set is 6 held-out speakers, where the source takes the first 100 training utterances.
   measured:
-    wer: {1: 8.28, 2: 7.89, 3: 8.28}
-    minutes: 10.4
-    command: harken reproduce an4_ctc_conformer data.root=AN4 seed=N
-    commit: "b84cd7d"
+    wer: {1: 6.73, 2: 6.08, 3: 5.30}
+    minutes: 10.9
+    command: harken train recipe=ctc_conformer data=an4 data.root=AN4 seed=N
+    commit: "f5143fc"
     data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
-    hardware: One thread of an Intel Xeon (Ice Lake, 2.6 GHz) beside other work, in fp32.
+    hardware: 2 cores of an AMD EPYC (Zen 3), in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}
