@@ -71,6 +71,9 @@ class BidirectionalLstm(nn.Module):
         # On a CPU, torch's packed kernel takes about five times as long as its dense one.
         if isinstance(frames, Packed) and frames.data.is_cuda:
             return frames.from_grid(self.run_packed(frames.grid(), frames.lengths)).data
+        if torch.is_autocast_enabled("cpu"):  # torch has no 16-bit LSTM for a CPU without AVX-512.
+            with torch.autocast("cpu", enabled=False):
+                return frames.from_grid(self.run_dense(frames.grid().float(), frames.mask)).data
         return frames.from_grid(self.run_dense(frames.grid(), frames.mask)).data
 
     def run_packed(self, grid: Tensor, lengths: Tensor) -> Tensor:
