@@ -4,22 +4,22 @@
 
 The command's time covers start-up, checks, loading, validation, checkpoints and the test set. A bare step is
 the loss, backward pass, clipping and optimizer, on batches of the same run that are already in memory.
-It is timed before and after the run, so that a machine whose speed drifts shows in the range. The comparison
-is for a CPU and a recipe that trains from scratch in one stage.
+The command is paused twice a minute to time them, so that a machine whose speed drifts affects both alike.
+The comparison is for a CPU and a recipe that trains from scratch in one stage.
 """
 
 import json
 import math
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
-from peers.workload import median_seconds
 
 from harken.cli.composition import compose_recipe
 from harken.data.sets import join, read_sets
@@ -29,7 +29,7 @@ from harken.training.hardware import keep_freed_memory
 from harken.training.preparation import prepare
 from harken.training.run_folder import RunFolder
 
-NUM_STEPS, REPEATS = 25, 5
+NUM_STEPS, TURN_SECONDS = 25, 30
 CPU = torch.device("cpu")
 
 
@@ -50,9 +50,12 @@ class BareStep:
         self._model = prepared.saved.model.train()
         self._optimizer = self.experiment.optimizer.build(self._model)
         self._shares = [prepared.loader[step] for step in range(NUM_STEPS)]
+        self._run()
 
     def throughput(self) -> float:
-        return sum(share.seconds for share in self._shares) / median_seconds(self._run, REPEATS)
+        started = time.monotonic()
+        self._run()
+        return sum(share.seconds for share in self._shares) / (time.monotonic() - started)
 
     def _run(self) -> None:
         weights = list(self._model.parameters())
@@ -67,22 +70,35 @@ class BareStep:
             self._optimizer.zero_grad()
 
 
+def take_turns(command: list[str], bare: BareStep) -> tuple[float, list[float]]:
+    """The seconds for which the command ran, and the bare step's throughput after each of its turns."""
+    elapsed, rates, process = 0.0, [], subprocess.Popen(command)
+    while process.returncode is None:
+        started = time.monotonic()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(TURN_SECONDS)
+        process.send_signal(signal.SIGSTOP)
+        elapsed += time.monotonic() - started
+        try:
+            rates.append(bare.throughput())
+        finally:
+            process.send_signal(signal.SIGCONT)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return elapsed, rates
+
+
 def main(overrides: list[str]) -> None:
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         bare = BareStep(overrides, Path(scratch))
-    before, started = bare.throughput(), time.monotonic()
-    subprocess.run(
-        [sys.executable, "-m", "harken", "train", *overrides, "trainer.accelerator=cpu"], check=True
-    )
-    elapsed, after = time.monotonic() - started, bare.throughput()
+    command = [sys.executable, "-m", "harken", "train", *overrides, "trainer.accelerator=cpu"]
+    elapsed, rates = take_turns(command, bare)
     steps = json.loads(RunFolder(bare.experiment.folder).results.read_text())["steps"]
     whole = sum(bare.plan.step(step).seconds.sum() for step in range(steps)) / elapsed
-    print(f"Bare step: {before:,.0f} audio s/s before the run, {after:,.0f} after it.")
-    print(
-        f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, "
-        f"{whole / statistics.fmean([before, after]):.0%} of the bare step."
-    )
+    mean = statistics.fmean(rates)
+    print(f"Bare step: {mean:,.0f} audio s/s, from {min(rates):,.0f} to {max(rates):,.0f} over the run.")
+    print(f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, {whole / mean:.0%} of that.")
 
 
 if __name__ == "__main__":
