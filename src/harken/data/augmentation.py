@@ -45,6 +45,8 @@ class Augmenter:
         return bool(self._spec.reverb or self._spec.noise)
 
     def __call__(self, samples: np.ndarray, seed: int) -> np.ndarray:
+        if not self.changes_clips:
+            return samples
         random = np.random.default_rng([seed, 1])  # SpecAugment draws from the bare seed.
         if self._rooms and random.random() < self._spec.reverb_probability:
             samples = reverberate(samples, self._rooms.whole(random))

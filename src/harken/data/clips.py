@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,12 @@ class InputFormat:
         return resampled_length(corpus.num_samples, corpus.sample_rates, self.sample_rate, speed)
 
 
+class _Decoded(NamedTuple):
+    clip: np.ndarray
+    rate: int
+    path: str
+
+
 class Clips:
     """Reads the rows of a corpus, and keeps them decoded if they all fit in `cache_bytes`.
 
@@ -74,23 +81,29 @@ class Clips:
         resampled = (
             4 * input_format.sample_rate * float(corpus.seconds.sum()) * sum(1 / each for each in speeds)
         )
-        self._keeps_decoded, self._keeps_resampled = (
-            decoded <= cache_bytes,
-            decoded + resampled <= cache_bytes,
-        )
-        self._decoded: dict[int, tuple[np.ndarray, int]] = {}
+        self.keeps_decoded = decoded <= cache_bytes
+        self._keeps_resampled = decoded + resampled <= cache_bytes
+        self._decoded: dict[int, _Decoded] = {}
         self._resampled: dict[tuple[int, float], np.ndarray] = {}
 
+    def is_decoded(self, row: int) -> bool:
+        return row in self._decoded
+
     def read(self, row: int, speed: float = 1.0) -> np.ndarray:
+        """Several threads may call this at once."""
         if (row, speed) in self._resampled:
             return self._resampled[row, speed]
-        source = self.corpus[row].source
-        clip, rate = self._decoded.get(row) or read_clip(source)
-        if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
-            raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
-        converted = self.input_format.convert(clip, rate, speed, name=source.path)
-        if self._keeps_decoded:
-            self._decoded[row] = clip, rate
+        decoded = self._decoded.get(row) or self._decode(row)
+        converted = self.input_format.convert(decoded.clip, decoded.rate, speed, name=decoded.path)
+        if self.keeps_decoded:
+            self._decoded[row] = decoded
         if self._keeps_resampled:
             self._resampled[row, speed] = converted
         return converted
+
+    def _decode(self, row: int) -> _Decoded:
+        source = self.corpus[row].source
+        clip, rate = read_clip(source)
+        if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
+            raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
+        return _Decoded(clip, rate, source.path)

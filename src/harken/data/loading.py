@@ -1,7 +1,9 @@
 """Turns a step of the plan into one rank's batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +38,12 @@ class Share:
         )
 
 
+class _Label(NamedTuple):
+    id: str
+    language: str | None
+    tokens: torch.Tensor
+
+
 @dataclass(frozen=True)
 class StepLoader(torch.utils.data.Dataset[Share]):
     """A dataset whose index is the optimizer step."""
@@ -49,6 +57,7 @@ class StepLoader(torch.utils.data.Dataset[Share]):
     """What the shortest clip counts for in `device_seconds`."""
     rank: int = 0
     num_ranks: int = 1
+    _labels: dict[int, _Label] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getitem__(self, step: int) -> Share:
         draws = self.plan.step(step)
@@ -61,39 +70,16 @@ class StepLoader(torch.utils.data.Dataset[Share]):
         return replace(self, rank=rank, num_ranks=num_ranks)
 
     def load(self, draws: Draws) -> Share:
-        utterances = [self.clips.corpus[row] for row in draws.rows.tolist()]
-        clips: dict[int, np.ndarray] = {}
-        unreadable = []
-        for index, utterance in enumerate(utterances):
-            try:
-                clip = self.clips.read(int(draws.rows[index]), float(draws.speeds[index]))
-                clips[index] = self.augmenter(clip, int(draws.seeds[index]))
-            except AudioError as error:
-                unreadable.append(
-                    Problem(utterance.file, utterance.line, utterance.id, error.reason, str(error))
-                )
+        results = self._read_all(draws)
+        unreadable = [result for result in results if isinstance(result, Problem)]
+        clips = {index: result for index, result in enumerate(results) if not isinstance(result, Problem)}
         if not clips:
             return Share([self.stand_in()], 0.0, 0.0, unreadable)
         readable = np.array(list(clips))
         batches = []
         for group in device_batches(self.costs(draws.seconds[readable]), self.device_seconds):
-            members = readable[group].tolist()
-            inputs = [torch.from_numpy(clips[index]) for index in members]
-            targets = [
-                torch.tensor(self.encode(utterances[index].text), dtype=torch.int64) for index in members
-            ]
-            ids, seeds = [utterances[index].id for index in members], draws.seeds[members].tolist()
-            keys = list(zip(draws.rows[members].tolist(), draws.speeds[members].tolist(), strict=True))
-            batches.append(
-                Batch(
-                    ids,
-                    Padded.from_rows(inputs),
-                    Padded.from_rows(targets),
-                    seeds,
-                    languages=[utterances[index].language for index in members],
-                    keys=None if self.augmenter.changes_clips else keys,
-                )
-            )
+            members = readable[group]
+            batches.append(self._batch(draws.select(members), [clips[index] for index in members.tolist()]))
         return Share(batches, 1.0, float(draws.seconds[readable].sum()), unreadable)
 
     def stand_in(self) -> Batch:
@@ -104,3 +90,41 @@ class StepLoader(torch.utils.data.Dataset[Share]):
         return Batch(
             ["stand-in"], Padded.from_rows([silence]), no_text, languages=[self.clips.corpus[0].language]
         )
+
+    def _read_all(self, draws: Draws) -> list[np.ndarray | Problem]:
+        """Files are decoded on as many threads as torch has. Resampling alone is too brief to gain."""
+        rows, speeds, seeds = draws.rows.tolist(), draws.speeds.tolist(), draws.seeds.tolist()
+        reads_files = self.augmenter.changes_clips or not all(map(self.clips.is_decoded, rows))
+        if not reads_files or torch.get_num_threads() == 1:
+            return list(map(self._read, rows, speeds, seeds))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(self._read, rows, speeds, seeds))
+
+    def _read(self, row: int, speed: float, seed: int) -> np.ndarray | Problem:
+        try:
+            return self.augmenter(self.clips.read(row, speed), seed)
+        except AudioError as error:
+            utterance = self.clips.corpus[row]
+            return Problem(utterance.file, utterance.line, utterance.id, error.reason, str(error))
+
+    def _batch(self, draws: Draws, clips: list[np.ndarray]) -> Batch:
+        rows = draws.rows.tolist()
+        labels = [self._labels.get(row) or self._label(row) for row in rows]
+        return Batch(
+            [label.id for label in labels],
+            Padded.from_rows([torch.from_numpy(clip) for clip in clips]),
+            Padded.from_rows([label.tokens for label in labels]),
+            draws.seeds.tolist(),
+            languages=[label.language for label in labels],
+            keys=None
+            if self.augmenter.changes_clips
+            else list(zip(rows, draws.speeds.tolist(), strict=True)),
+        )
+
+    def _label(self, row: int) -> _Label:
+        utterance = self.clips.corpus[row]
+        tokens = torch.tensor(self.encode(utterance.text), dtype=torch.int64)
+        label = _Label(utterance.id, utterance.language, tokens)
+        if self.clips.keeps_decoded:  # Beside its audio, a label takes no room to speak of.
+            self._labels[row] = label
+        return label
