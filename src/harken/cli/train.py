@@ -1,10 +1,13 @@
 """`harken train`."""
 
 import argparse
+import gc
 import shlex
 import shutil
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()  # Before the slow imports, which `--help` does without.
-    from harken.cli.composition import compose_recipe
+    with _lasting_imports():
+        from harken.cli.composition import compose_recipe
 
     if arguments.multirun:
         from harken.cli.sweep import sweep
@@ -66,6 +70,20 @@ def run(arguments: argparse.Namespace) -> int:
     if outcome.results:
         _print_result(outcome, outcome.results)
     return 0
+
+
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """Keep the garbage collector off torch's and Lightning's modules, which it would search for seconds."""
+    if "torch" in sys.modules:  # Another program has called us, and its objects may yet become garbage.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _print_result(outcome: "Outcome", results: dict[str, Any]) -> None:
