@@ -151,7 +151,8 @@ class SpeechModule(LightningModule):
             return
         if spec.clip_norm is not None and self.report.grad_norm > spec.clip_norm:
             scale *= spec.clip_norm / self.report.grad_norm
-        torch._foreach_mul_(list(map(local, grads)), scale)
+        # A CPU would make a tensor of a plain number again for each gradient.
+        torch._foreach_mul_(list(map(local, grads)), self._totals.new_tensor(scale))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The plan is a function of the step, so the step is the whole position. Lightning's counters go.
