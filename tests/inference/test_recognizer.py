@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -32,6 +33,13 @@ def test_the_batch_size_changes_neither_text_nor_order(recognizer):
     alone, together = (recognizer.transcribe(paths, batch_seconds=seconds) for seconds in (0.5, 120))
     assert [result.text for result in alone] == [result.text for result in together]
     assert recognizer.transcribe([]) == []
+
+
+def test_a_stream_refuses_too_few_languages_and_takes_an_endless_supply(recognizer):
+    clips = [np.zeros(8000, np.float32)] * 3
+    assert len(list(recognizer.stream(clips, 60, itertools.repeat(None)))) == 3
+    with pytest.raises(harken.HarkenError, match=r"languages ends before clips\[2\]"):
+        list(recognizer.stream(clips, 60, [None, None]))
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ class Recognizer:
         long_audio, rate = LongAudio(self.model, self.tokenizer, batch_seconds), self.input_format.sample_rate
         waiting: list[tuple[np.ndarray, str | None]] = []
         seconds = 0.0
-        for clip, language in zip(clips, languages or repeat(None), strict=False):
+        for clip, language in _with_languages(clips, languages or repeat(None)):
             blocks = iter([clip] if isinstance(clip, np.ndarray) else clip)
             start = long_audio.read_start(blocks)
             if is_short := len(start) <= long_audio.whole_length:
@@ -107,6 +107,20 @@ class Recognizer:
         name = f"audio[{index}]"
         clip, rate = clip_from_array(item, sample_rate, self.input_format, name)
         return self.input_format.convert(clip, rate, name=name)
+
+
+def _with_languages(
+    clips: Iterable[Clip], languages: Iterable[str | None]
+) -> Iterator[tuple[Clip, str | None]]:
+    """`languages` may be endless."""
+    remaining = iter(languages)
+    for index, clip in enumerate(clips):
+        try:
+            yield clip, next(remaining)
+        except StopIteration:
+            raise HarkenError(
+                f"languages ends before clips[{index}]. Give one for each clip, or None."
+            ) from None
 
 
 def _choose_device(name: str) -> torch.device:
