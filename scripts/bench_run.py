@@ -1,15 +1,18 @@
 """Trains a recipe, and compares the whole command's throughput with that of its bare step.
 
-    python scripts/bench_run.py recipe=ctc_conformer data=an4 run_dir=NEW_FOLDER
+    python scripts/bench_run.py recipe=ctc_conformer data=an4 data.root=AN4 run_dir=NEW_FOLDER
 
-The command's time covers start-up, checks, loading, validation, checkpoints and the test set. A bare step is
-the loss, backward pass, clipping and optimizer, on batches of the same run that are already in memory.
-The command is paused twice a minute to time them, so that a machine whose speed drifts affects both alike.
-The comparison is for a CPU and a recipe that trains from scratch in one stage.
+The command starts with an empty HARKEN_CACHE, so its time covers start-up, the corpus check, building the
+kernels, loading, validation, checkpoints and the test set. A bare step is the loss, backward pass, clipping
+and optimizer, on random steps of the same run that are already in memory. The command is paused twice a
+minute to time some, so that a machine whose speed drifts affects both alike.
+The comparison is for one process on a CPU, and a recipe that trains from scratch in one stage.
 """
 
-import json
+import gc
 import math
+import os
+import random
 import signal
 import statistics
 import subprocess
@@ -21,6 +24,7 @@ from pathlib import Path
 
 import torch
 
+from harken.batch import Batch
 from harken.cli.composition import compose_recipe
 from harken.data.sets import join, read_sets
 from harken.training.acceleration import accelerate, candidates
@@ -31,6 +35,7 @@ from harken.training.run_folder import RunFolder
 
 NUM_STEPS, TURN_SECONDS = 25, 30
 CPU = torch.device("cpu")
+ONE_PROCESS = "trainer.accelerator=cpu", "trainer.devices=1", "data.num_workers=0"
 
 
 class BareStep:
@@ -38,51 +43,68 @@ class BareStep:
         recipe = compose_recipe(overrides)
         data = recipe.resolve(CorpusFacts()).data
         sets = read_sets(data, data.locate())
-        self.experiment = recipe.resolve(CorpusFacts.of(join(sets.train), data.normalizer))
-        folder, encoder = self.experiment.folder, self.experiment.encoder
-        if folder.exists():
-            sys.exit(f"{folder} exists, so the run would not start at step 1. Set run_dir.")
-        if self.experiment.schedule.has_first_stage:
+        facts = CorpusFacts.of(join(sets.train), data.normalizer)
+        asked = recipe.resolve(facts)
+        if asked.folder.exists():
+            sys.exit(f"{asked.folder} exists, so the run would not start at step 1. Set run_dir.")
+        if asked.schedule.has_first_stage:
             sys.exit("This recipe has a first stage, whose steps cost less than those timed here.")
-        prepared = prepare(self.experiment, sets, RunFolder(scratch), 0, writes=True)
-        self.plan = prepared.loader.plan
-        accelerate(encoder, candidates(encoder, CPU, "32-true"), CPU, nullcontext)
+        prepared = prepare(asked, sets, RunFolder(scratch), 0, writes=True)
+        self._loader, self._random = prepared.loader, random.Random(asked.seed)
+        self._experiment, self._max_steps = recipe.fix_length(
+            asked, facts, self._loader.plan.steps_per_epoch, None
+        )
+        accelerate(asked.encoder, candidates(asked.encoder, CPU, "32-true"), CPU, nullcontext)
         self._model = prepared.saved.model.train()
-        self._optimizer = self.experiment.optimizer.build(self._model)
-        self._shares = [prepared.loader[step] for step in range(NUM_STEPS)]
-        self._run()
+        self._weights, self._optimizer = list(self._model.parameters()), asked.optimizer.build(self._model)
+        self.throughput()  # The first steps allocate the memory.
+
+    def run_seconds(self) -> float:
+        """The audio in the whole run."""
+        return sum(self._loader.plan.step(step).seconds.sum() for step in range(self._max_steps))
 
     def throughput(self) -> float:
+        steps = [self._load(self._random.randrange(self._max_steps)) for _ in range(NUM_STEPS)]
         started = time.monotonic()
-        self._run()
-        return sum(share.seconds for share in self._shares) / (time.monotonic() - started)
+        for batches, _ in steps:
+            self._step(batches)
+        return sum(seconds for _, seconds in steps) / (time.monotonic() - started)
 
-    def _run(self) -> None:
-        weights = list(self._model.parameters())
-        for share in self._shares:
-            for batch in share.batches:
-                loss = self._model(batch)
-                (loss.sum / loss.count).backward()
-            torch.nn.utils.clip_grad_norm_(
-                weights, self.experiment.optimizer.clip_norm or math.inf, foreach=True
-            )
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+    def _load(self, step: int) -> tuple[list[Batch], float]:
+        share, masks = self._loader[step], self._experiment.schedule.masks(step, self._max_steps)
+        return [batch if masks else batch.without_seeds() for batch in share.batches], share.seconds
+
+    def _step(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            loss = self._model(batch)
+            (loss.sum / loss.count).backward()
+        limit = self._experiment.optimizer.clip_norm or math.inf
+        torch.nn.utils.clip_grad_norm_(self._weights, limit, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
 
 
-def take_turns(command: list[str], bare: BareStep) -> tuple[float, list[float]]:
+def take_turns(command: list[str], cache: Path, bare: BareStep) -> tuple[float, list[float]]:
     """The seconds for which the command ran, and the bare step's throughput after each of its turns."""
-    elapsed, rates, process = 0.0, [], subprocess.Popen(command)
-    while process.returncode is None:
-        started = time.monotonic()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(TURN_SECONDS)
-        process.send_signal(signal.SIGSTOP)
-        elapsed += time.monotonic() - started
-        try:
+    # In a group of its own, so that the processes which check the corpus pause with it.
+    process = subprocess.Popen(command, env=os.environ | {"HARKEN_CACHE": str(cache)}, process_group=0)
+    elapsed, rates = 0.0, []
+
+    def send(number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+
+    try:
+        while process.returncode is None:
+            send(signal.SIGCONT)
+            started = time.monotonic()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(TURN_SECONDS)
+            send(signal.SIGSTOP)
+            elapsed += time.monotonic() - started
             rates.append(bare.throughput())
-        finally:
-            process.send_signal(signal.SIGCONT)
+    finally:
+        send(signal.SIGKILL)
     if process.returncode:
         sys.exit(process.returncode)
     return elapsed, rates
@@ -90,15 +112,14 @@ def take_turns(command: list[str], bare: BareStep) -> tuple[float, list[float]]:
 
 def main(overrides: list[str]) -> None:
     keep_freed_memory()
+    gc.freeze()  # As the command does.
+    command = [sys.executable, "-m", "harken", "train", *overrides, *ONE_PROCESS]
     with tempfile.TemporaryDirectory() as scratch:
-        bare = BareStep(overrides, Path(scratch))
-    command = [sys.executable, "-m", "harken", "train", *overrides, "trainer.accelerator=cpu"]
-    elapsed, rates = take_turns(command, bare)
-    steps = json.loads(RunFolder(bare.experiment.folder).results.read_text())["steps"]
-    whole = sum(bare.plan.step(step).seconds.sum() for step in range(steps)) / elapsed
-    mean = statistics.fmean(rates)
+        bare = BareStep(overrides, Path(scratch, "run"))
+        elapsed, rates = take_turns(command, Path(scratch, "cache"), bare)
+    whole, mean = bare.run_seconds() / elapsed, statistics.fmean(rates)
     print(f"Bare step: {mean:,.0f} audio s/s, from {min(rates):,.0f} to {max(rates):,.0f} over the run.")
-    print(f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, {whole / mean:.0%} of that.")
+    print(f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, {whole / mean:.1%} of that.")
 
 
 if __name__ == "__main__":
