@@ -1,3 +1,5 @@
+import subprocess
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -61,3 +63,21 @@ def test_a_file_that_vanishes_on_another_thread_is_named_and_costs_only_its_row(
     assert [problem.id for share in shares for problem in share.unreadable] == [gone.id]
     kept = [name for share in shares for batch in share.batches for name in batch.ids]
     assert sorted(kept) == sorted(utterance.id for utterance in corpus if utterance.id != gone.id)
+
+
+def test_commands_run_on_the_main_thread_where_ctrl_c_can_stop_them(tmp_path, monkeypatch):
+    rows = demo_rows(NUM_ROWS)
+    (tmp_path / "wav.scp").write_text(
+        "".join(f"u{n} cat {row['audio_filepath']} |\n" for n, row in enumerate(rows))
+    )
+    (tmp_path / "text").write_text("".join(f"u{n} {row['text']}\n" for n, row in enumerate(rows)))
+    corpus, threads, start = read_test_set(tmp_path, ReadOptions(allow_commands=True)), [], subprocess.Popen
+
+    def noting_thread(*args, **options):
+        threads.append(threading.current_thread())
+        return start(*args, **options)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(subprocess, "Popen", noting_thread)
+    load_epochs(make_loader(corpus, 0), 1)
+    assert threads == [threading.main_thread()] * NUM_ROWS

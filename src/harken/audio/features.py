@@ -1,5 +1,6 @@
 """Precomputed features: a `.npy` of frames by dimensions."""
 
+import threading
 import warnings
 from tokenize import TokenError
 
@@ -10,6 +11,8 @@ from harken.audio.faults import AudioError
 from harken.audio.source import Source
 from harken.audio.storage import regular_file_size
 
+_FILTERS = threading.Lock()  # Two threads within `catch_warnings` may leave every warning ignored for good.
+
 
 def map_features(source: Source) -> np.ndarray:
     """Map the array. Unlike loading, that cannot unpickle, or allocate what a wrong header asks for."""
@@ -17,7 +20,7 @@ def map_features(source: Source) -> np.ndarray:
     if source.offset or source.channel:
         raise _invalid("holds features, which have no offset or channel", "Save the clip's own frames")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _FILTERS, warnings.catch_warnings(action="ignore"):
             frames = np.lib.format.open_memmap(source.path, mode="r")
     except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, TokenError):
         raise _invalid("is not a complete .npy file of numbers", "Write it with numpy.save") from None

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()  # Before the slow imports, which `--help` does without.
-    with _lasting_imports():
+    with _imports_without_gc():
         from harken.cli.composition import compose_recipe
 
     if arguments.multirun:
@@ -73,9 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _lasting_imports() -> Iterator[None]:
+def _imports_without_gc() -> Iterator[None]:
     """Keep the garbage collector off torch's and Lightning's modules, which it would search for seconds."""
-    if "torch" in sys.modules:  # Another program has called us, and its objects may yet become garbage.
+    if "torch" in sys.modules or not gc.isenabled():  # The process is another program's.
         yield
         return
     gc.disable()

@@ -101,6 +101,10 @@ class Corpus:
         return int(self._table["width"][self._positions[0]].as_py())
 
     @cached_property
+    def runs_commands(self) -> bool:
+        return "command" in self.column("storage").unique().to_pylist()
+
+    @cached_property
     def speakers(self) -> list[str]:
         """The known speakers' names, sorted."""
         return sorted(self.column("speaker").unique().drop_null().to_pylist())

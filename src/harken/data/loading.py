@@ -16,6 +16,8 @@ from harken.data.plan import Draws, Plan, device_batches, rank_share
 from harken.data.utterance import Problem
 from harken.sequences import Padded
 
+_MAX_THREADS = 8  # Each may hold a long recording, or a row group of Parquet.
+
 
 class Share:
     """One rank's part of one step."""
@@ -41,7 +43,7 @@ class Share:
 class _Label(NamedTuple):
     id: str
     language: str | None
-    tokens: torch.Tensor
+    tokens: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,14 @@ class StepLoader(torch.utils.data.Dataset[Share]):
         )
 
     def _read_all(self, draws: Draws) -> list[np.ndarray | Problem]:
-        """Files are decoded on as many threads as torch has. Resampling alone is too brief to gain."""
+        """Decode on several threads. Cached clips need only resampling, which is too quick to gain by it."""
         rows, speeds, seeds = draws.rows.tolist(), draws.speeds.tolist(), draws.seeds.tolist()
-        reads_files = self.augmenter.changes_clips or not all(map(self.clips.is_decoded, rows))
-        if not reads_files or torch.get_num_threads() == 1:
+        decodes = self.augmenter.changes_clips or not all(map(self.clips.is_decoded, rows))
+        num_threads = min(torch.get_num_threads(), _MAX_THREADS)
+        # Ctrl-C can stop a command only on the main thread.
+        if not decodes or num_threads == 1 or self.clips.corpus.runs_commands:
             return list(map(self._read, rows, speeds, seeds))
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(num_threads) as pool:
             return list(pool.map(self._read, rows, speeds, seeds))
 
     def _read(self, row: int, speed: float, seed: int) -> np.ndarray | Problem:
@@ -108,23 +112,22 @@ class StepLoader(torch.utils.data.Dataset[Share]):
             return Problem(utterance.file, utterance.line, utterance.id, error.reason, str(error))
 
     def _batch(self, draws: Draws, clips: list[np.ndarray]) -> Batch:
-        rows = draws.rows.tolist()
-        labels = [self._labels.get(row) or self._label(row) for row in rows]
+        labels = [self._label(row) for row in draws.rows.tolist()]
+        keys = list(zip(draws.rows.tolist(), draws.speeds.tolist(), strict=True))
         return Batch(
             [label.id for label in labels],
             Padded.from_rows([torch.from_numpy(clip) for clip in clips]),
-            Padded.from_rows([label.tokens for label in labels]),
+            Padded.from_rows([torch.from_numpy(label.tokens) for label in labels]),
             draws.seeds.tolist(),
             languages=[label.language for label in labels],
-            keys=None
-            if self.augmenter.changes_clips
-            else list(zip(rows, draws.speeds.tolist(), strict=True)),
+            keys=None if self.augmenter.changes_clips else keys,
         )
 
     def _label(self, row: int) -> _Label:
+        if row in self._labels:
+            return self._labels[row]
         utterance = self.clips.corpus[row]
-        tokens = torch.tensor(self.encode(utterance.text), dtype=torch.int64)
-        label = _Label(utterance.id, utterance.language, tokens)
+        label = _Label(utterance.id, utterance.language, np.array(self.encode(utterance.text), np.int64))
         if self.clips.keeps_decoded:  # Beside its audio, a label takes no room to speak of.
             self._labels[row] = label
         return label

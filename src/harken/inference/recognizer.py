@@ -69,7 +69,7 @@ class Recognizer:
     def stream(
         self, clips: Iterable[Clip], batch_seconds: float, languages: Iterable[str | None] | None = None
     ) -> Iterator[Transcription]:
-        """Transcribe clips in order, holding a few batches at a time."""
+        """Transcribe clips in order, holding a few batches at a time. Any `languages` must cover them all."""
         if not 0 < batch_seconds < math.inf:
             raise HarkenError(f"The batch's seconds must be a positive number, not {batch_seconds}.")
         long_audio, rate = LongAudio(self.model, self.tokenizer, batch_seconds), self.input_format.sample_rate
@@ -116,11 +116,12 @@ def _with_languages(
     remaining = iter(languages)
     for index, clip in enumerate(clips):
         try:
-            yield clip, next(remaining)
+            language = next(remaining)
         except StopIteration:
             raise HarkenError(
                 f"languages ends before clips[{index}]. Give one for each clip, or None."
             ) from None
+        yield clip, language
 
 
 def _choose_device(name: str) -> torch.device:

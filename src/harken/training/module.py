@@ -151,7 +151,7 @@ class SpeechModule(LightningModule):
             return
         if spec.clip_norm is not None and self.report.grad_norm > spec.clip_norm:
             scale *= spec.clip_norm / self.report.grad_norm
-        # A CPU would make a tensor of a plain number again for each gradient.
+        # Given a float, a CPU would wrap it in a new tensor for every gradient. All of them are fp32.
         torch._foreach_mul_(list(map(local, grads)), self._totals.new_tensor(scale))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
