@@ -4,8 +4,8 @@
 
 The command starts with an empty HARKEN_CACHE, so its time covers start-up, the corpus check, building the
 kernels, loading, validation, checkpoints and the test set. A bare step is the loss, backward pass, clipping
-and optimizer, on random steps of the same run that are already in memory. The command is paused twice a
-minute to time some, so that a machine whose speed drifts affects both alike.
+and optimizer, on random steps of the same run that are already in memory. The command is paused every few
+seconds to time some, so that a machine whose speed drifts affects both alike.
 The comparison is for one process on a CPU, and a recipe that trains from scratch in one stage.
 """
 
@@ -33,7 +33,7 @@ from harken.training.hardware import keep_freed_memory
 from harken.training.preparation import prepare
 from harken.training.run_folder import RunFolder
 
-NUM_STEPS, TURN_SECONDS = 25, 30
+TURN_SECONDS, BARE_SECONDS = 5, 0.75
 CPU = torch.device("cpu")
 ONE_PROCESS = "trainer.accelerator=cpu", "trainer.devices=1", "data.num_workers=0"
 
@@ -57,14 +57,18 @@ class BareStep:
         accelerate(asked.encoder, candidates(asked.encoder, CPU, "32-true"), CPU, nullcontext)
         self._model = prepared.saved.model.train()
         self._weights, self._optimizer = list(self._model.parameters()), asked.optimizer.build(self._model)
-        self.throughput()  # The first steps allocate the memory.
+        self._num_steps = 10
+        step_seconds = asked.batch.seconds / self.throughput()
+        self._num_steps = math.ceil(BARE_SECONDS / step_seconds)
 
     def run_seconds(self) -> float:
         """The audio in the whole run."""
         return sum(self._loader.plan.step(step).seconds.sum() for step in range(self._max_steps))
 
     def throughput(self) -> float:
-        steps = [self._load(self._random.randrange(self._max_steps)) for _ in range(NUM_STEPS)]
+        numbers = self._random.choices(range(self._max_steps), k=1 + self._num_steps)
+        (warm_up, _), *steps = map(self._load, numbers)
+        self._step(warm_up)  # The command has pushed the weights out of the processor's caches.
         started = time.monotonic()
         for batches, _ in steps:
             self._step(batches)
@@ -118,7 +122,8 @@ def main(overrides: list[str]) -> None:
         bare = BareStep(overrides, Path(scratch, "run"))
         elapsed, rates = take_turns(command, Path(scratch, "cache"), bare)
     whole, mean = bare.run_seconds() / elapsed, statistics.fmean(rates)
-    print(f"Bare step: {mean:,.0f} audio s/s, from {min(rates):,.0f} to {max(rates):,.0f} over the run.")
+    error = statistics.stdev(rates) / math.sqrt(len(rates)) if len(rates) > 1 else math.nan
+    print(f"Bare step: {mean:,.0f} audio s/s over {len(rates)} turns, with a standard error of {error:.1f}.")
     print(f"Whole command: {whole:,.0f} audio s/s over {elapsed / 60:.1f} min, {whole / mean:.1%} of that.")
 
 
