@@ -11,6 +11,7 @@ from harken.audio.reading import AudioError, open_clip, read_clip
 from harken.audio.resampling import resample, resample_blocks, resampled_length
 from harken.audio.source import Source
 from harken.data.corpus import Corpus
+from harken.data.shelf import Shelf
 from harken.errors import HarkenError
 from harken.files import expand_home
 
@@ -85,6 +86,7 @@ class Clips:
         self._keeps_resampled = decoded + resampled <= cache_bytes
         self._decoded: dict[int, _Decoded] = {}
         self._resampled: dict[tuple[int, float], np.ndarray] = {}
+        self._shelf = Shelf()
 
     def is_decoded(self, row: int) -> bool:
         return row in self._decoded
@@ -95,10 +97,8 @@ class Clips:
             return self._resampled[row, speed]
         decoded = self._decoded.get(row) or self._decode(row)
         converted = self.input_format.convert(decoded.clip, decoded.rate, speed, name=decoded.path)
-        if self.keeps_decoded:
-            self._decoded[row] = decoded
-        if self._keeps_resampled:
-            self._resampled[row, speed] = converted
+        if self._keeps_resampled and converted is not decoded.clip:
+            self._resampled[row, speed] = self._shelf.keep(converted)
         return converted
 
     def _decode(self, row: int) -> _Decoded:
@@ -106,4 +106,6 @@ class Clips:
         clip, rate = read_clip(source)
         if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
             raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
-        return _Decoded(clip, rate, source.path)
+        if not self.keeps_decoded:
+            return _Decoded(clip, rate, source.path)
+        return self._decoded.setdefault(row, _Decoded(self._shelf.keep(clip), rate, source.path))

@@ -1,16 +1,19 @@
 """The one datamodule. Its loader walks the plan, from the step that the module has reached."""
 
+import math
 import os
 import signal
 from typing import Literal, cast
 
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from harken.data.loading import Share
+from harken.data.loading import Share, StepLoader
 from harken.training.module import SpeechModule
 from harken.training.signals import STOP_SIGNALS
+
+_SECONDS_AHEAD = 500
 
 
 class SpeechData(LightningDataModule):
@@ -21,14 +24,30 @@ class SpeechData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Share]:
         trainer = cast(Trainer, self.trainer)
         module = cast(SpeechModule, trainer.lightning_module)
+        loader = module.loader.for_rank(trainer.global_rank, trainer.world_size)
         return DataLoader(
-            module.loader.for_rank(trainer.global_rank, trainer.world_size),
+            loader if self.num_workers else _ReadAhead(loader, module.max_steps),
             sampler=range(module.steps_done, module.max_steps),
             batch_size=None,
             num_workers=self.num_workers,
             pin_memory=module.device.type == "cuda",
             worker_init_fn=_leave_signals_to_the_trainer,
         )
+
+
+class _ReadAhead(Dataset[Share]):
+    """Loads several steps in a row. After each step the loader would find the processor's caches cold."""
+
+    def __init__(self, loader: StepLoader, max_steps: int) -> None:
+        self._loader, self._max_steps = loader, max_steps
+        self._count = math.ceil(_SECONDS_AHEAD / loader.plan.batch_seconds)
+        self._ready: dict[int, Share] = {}
+
+    def __getitem__(self, step: int) -> Share:
+        if step not in self._ready:
+            steps = range(step, min(step + self._count, self._max_steps))
+            self._ready = {each: self._loader[each] for each in steps}
+        return self._ready.pop(step)
 
 
 def count_workers(setting: int | Literal["auto"], trainer: Trainer) -> int:
