@@ -13,13 +13,6 @@ baseline:
   parameters: 1086037
   departures:
     - The dev set is 6 held-out speakers.
-  measured:
-    wer: {1: 6.08, 2: 6.99, 3: 6.60}
-    minutes: 8.8
-    command: harken reproduce an4_transducer data.root=AN4 seed=N
-    commit: "d7b3600"
-    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
-    hardware: One thread of an AMD EPYC (Zen 3) beside other work, in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}
@@ -50,4 +43,4 @@ optimizer: {kind: muon, lr: 6.0e-3, weight_decay: 0.2, betas: [0.9, 0.98], momen
 schedule: {warmup_share: 0.1, decay: trapezoid, mask_in_warmup: false}
 averaging: {share: 0.1}
 batch: {seconds: 30}
-trainer: {max_steps: 4000}
+trainer: {max_steps: 5600}
