@@ -102,6 +102,20 @@ class Model(nn.Module, ABC):
         """Run a completed search."""
         return run_search(search, self.outputs(inputs, search, languages))
 
+    def search_with_prompts(
+        self, inputs: Padded, search: Search, languages: Languages, prompts: Sequence[str | None]
+    ) -> list[NBest]:
+        """`search`, for rows with prompts of their own. The search's prompt overrules them."""
+        if search.prompt is not None or "prompt" not in self.search_options or not any(prompts):
+            return self.search(inputs, search, languages)
+        found = dict[int, NBest]()
+        for prompt in dict.fromkeys(prompts):
+            rows = [row for row, own in enumerate(prompts) if own == prompt]
+            prompted = search.model_copy(update={"prompt": prompt or None})
+            lists = self.search(inputs.select(rows), prompted, [languages[row] for row in rows])
+            found.update(zip(rows, lists, strict=True))
+        return [found[row] for row in range(len(inputs))]
+
     def decode(self, inputs: Padded, search: Search | None = None) -> list[Hypothesis]:
         """The best hypothesis for each row."""
         found = self.search(inputs, self.complete(search or Search()), [None] * len(inputs))
