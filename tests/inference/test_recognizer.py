@@ -155,3 +155,22 @@ def test_using_a_pretrained_model_leaves_the_programs_settings_alone(hub, caplog
     harken.load(folder).transcribe(babble(1), sample_rate=16000)
     assert settings() == before
     assert capsys.readouterr().err == ""
+
+
+def test_each_clip_is_decoded_with_its_own_prompt_unless_the_call_has_one(hub):
+    recognizer, clips, prompts = (
+        harken.load(hub("whisper"), language="en"),
+        [babble(1)] * 3,
+        ["on", None, "on"],
+    )
+    prompted, bare = (
+        recognizer.transcribe(clips[0], sample_rate=16000, prompt=p)[0].text for p in prompts[:2]
+    )
+    assert prompted != bare
+    assert [found.text for found in recognizer.stream(clips, 120, None, prompts)] == [
+        prompted,
+        bare,
+        prompted,
+    ]
+    overruled = recognizer.with_options(prompt="on").stream(clips, 120, None, ["off", None, "a timer"])
+    assert {found.text for found in overruled} == {prompted}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise, tee
 from operator import itemgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from harken.audio.splitting import lead_in, mark_silence, overlapping_windows, split_at_pauses, trim_silence
-from harken.batch import Languages
 from harken.data.loading.clips import InputFormat
 from harken.data.loading.plan import device_batches
 from harken.decoding.methods import CtcOutput, run_search
@@ -33,6 +32,13 @@ _OVERLAP = 0.2
 _SILENCE_LOG_PROBABILITY = -30.0
 _JOIN_FRAMES = 5
 _PAUSE_SECONDS = 1.0
+
+
+class Hints(NamedTuple):
+    """What a clip's row tells the model."""
+
+    language: str | None = None
+    prompt: str | None = None
 
 
 class LongAudio:
@@ -58,7 +64,7 @@ class LongAudio:
             length += len(block)
         return taken[0] if len(taken) == 1 else np.concatenate([self._input_format.silence(0), *taken])
 
-    def search(self, blocks: Iterable[np.ndarray], search: Search, language: str | None) -> Iterator[Chunk]:
+    def search(self, blocks: Iterable[np.ndarray], search: Search, hints: Hints) -> Iterator[Chunk]:
         if self._model.ctc_alone:
             pieces, seconds = self._tokenizer.pieces, self._window / self._rate
             for frames in split_between_words(self.log_probs(blocks), pieces, self._frame_seconds, seconds):
@@ -66,33 +72,34 @@ class LongAudio:
                 yield Chunk(len(frames) * self._frame_seconds, hypotheses)
             return
         parts = self._cut(blocks)
-        if "language" in self._model.search_options and (not language or search.language == "auto"):
+        if "language" in self._model.search_options and (not hints.language or search.language == "auto"):
             parts, ahead = tee(parts)
             search = self._with_language(search, (clip for _, clip in ahead))
             del ahead  # It would keep every later part in memory.
         for batch in self._batches(parts):
-            found = self.search_whole([clip for _, clip in batch], search, [language] * len(batch))
+            found = self.search_whole([clip for _, clip in batch], search, [hints] * len(batch))
             for (seconds, _), chunk in zip(batch, found, strict=True):
                 yield Chunk(seconds, chunk.hypotheses)
 
-    def search_whole(self, clips: list[np.ndarray], search: Search, languages: Languages) -> list[Chunk]:
+    def search_whole(self, clips: list[np.ndarray], search: Search, hints: Sequence[Hints]) -> list[Chunk]:
         """Search each of `clips` whole. A decoder alone would invent words for silence."""
         heard = clips if self._model.has_word_times else [trim_silence(clip, self._rate) for clip in clips]
         rows = [row for row, clip in enumerate(heard) if len(clip)]
 
         def run(inputs: Padded, batch: list[int]) -> list[NBest]:
-            return self._model.search(inputs, search, [languages[rows[index]] for index in batch])
+            languages, prompts = zip(*(hints[rows[index]] for index in batch), strict=True)
+            return self._model.search_with_prompts(inputs, search, list(languages), list(prompts))
 
         found = dict(zip(rows, self._batched([heard[row] for row in rows], run), strict=True))
         nothing = [Hypothesis((), 0.0)]
         return [Chunk(len(clip) / self._rate, found.get(row, nothing)) for row, clip in enumerate(clips)]
 
-    def search_clips(self, clips: list[np.ndarray], search: Search, languages: Languages) -> list[Chunk]:
+    def search_clips(self, clips: list[np.ndarray], search: Search, hints: Sequence[Hints]) -> list[Chunk]:
         """Zeros at the start, as of a video whose sound begins late, would skew a model's normalisation."""
         frame_length = round(self._frame_seconds * self._rate)
         skips = [lead_in(clip, self._rate) // frame_length for clip in clips]
         rests = [clip[skip * frame_length :] for clip, skip in zip(clips, skips, strict=True)]
-        chunks = self.search_whole(rests, search, languages)
+        chunks = self.search_whole(rests, search, hints)
         return [
             Chunk(len(clip) / self._rate, [_later(found, skip) for found in chunk.hypotheses])
             for clip, skip, chunk in zip(clips, skips, chunks, strict=True)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat, tee
+from itertools import chain, count, repeat, tee
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,7 +17,7 @@ from harken.decoding.bias import Bias
 from harken.decoding.search import Search
 from harken.encoders.acceleration import check_kernels_for_decoding
 from harken.errors import HarkenError
-from harken.inference.long_audio import LongAudio
+from harken.inference.long_audio import Hints, LongAudio
 from harken.inference.model_folder import SavedModel, model_files
 from harken.inference.transcription import Chunk, Transcription, assemble
 from harken.models import Model
@@ -91,7 +91,7 @@ class Recognizer:
         long_audio = LongAudio(self.model, self.tokenizer, batch_seconds)
         rows = self._by_length(
             self._read(audio, sample_rate),
-            None,
+            repeat(Hints()),
             long_audio,
             short=lambda clips, _: long_audio.ctc_frames(clips),
             long=lambda blocks, _: torch.cat(list(long_audio.log_probs(blocks))),
@@ -99,24 +99,31 @@ class Recognizer:
         return [row.numpy().copy() for row in rows]
 
     def stream(
-        self, clips: Iterable[Samples], batch_seconds: float, languages: Iterable[str | None] | None = None
+        self,
+        clips: Iterable[Samples],
+        batch_seconds: float,
+        languages: Iterable[str | None] | None = None,
+        prompts: Iterable[str | None] | None = None,
     ) -> Iterator[Transcription]:
-        """Transcribe clips in order, holding a few batches at a time. Any `languages` must cover them all."""
+        """Transcribe clips in order, holding a few batches at a time.
+
+        Any `languages` and `prompts` are the rows' own, and must cover them all. The search's overrule them.
+        """
         long_audio = LongAudio(self.model, self.tokenizer, batch_seconds)
         # Some hypotheses may spell the same text, so a list is taken from the whole beam.
         wide = self.search.model_copy(update={"nbest": self.search.beam if self.search.nbest > 1 else 1})
-        ahead, of_rows = tee(languages or repeat(None))
+        ahead, of_rows = tee(map(Hints, _for_each(languages, "languages"), _for_each(prompts, "prompts")))
         found: Iterator[Iterable[Chunk]] = self._by_length(
             clips,
             ahead,
             long_audio,
-            short=lambda clips, named: [[chunk] for chunk in long_audio.search_clips(clips, wide, named)],
-            long=lambda blocks, language: long_audio.search(blocks, self.search, language),
+            short=lambda clips, hints: [[chunk] for chunk in long_audio.search_clips(clips, wide, hints)],
+            long=lambda blocks, hints: long_audio.search(blocks, self.search, hints),
         )
         detected = Counter[str]()
-        for chunks, of_row in zip(found, of_rows, strict=False):
+        for chunks, hints in zip(found, of_rows, strict=False):
             result = assemble(chunks, self.tokenizer, self.model.encoder.frame_seconds, self.search.nbest)
-            if result.language and not (of_row or self.search.language):
+            if result.language and not (hints.language or self.search.language):
                 detected[result.language] += 1
             yield result
         if len(detected) > 1:
@@ -129,28 +136,25 @@ class Recognizer:
     def _by_length(
         self,
         clips: Iterable[Samples],
-        languages: Iterable[str | None] | None,
+        hints: Iterable[Hints],
         long_audio: LongAudio,
-        short: Callable[[list[np.ndarray], list[str | None]], Iterable[T]],
-        long: Callable[[Iterable[np.ndarray], str | None], T],
+        short: Callable[[list[np.ndarray], list[Hints]], Iterable[T]],
+        long: Callable[[Iterable[np.ndarray], Hints], T],
     ) -> Iterator[T]:
         """A result for each clip, in order. Short clips wait to be batched, and a long one is streamed."""
-        waiting, named, seconds = list[np.ndarray](), list[str | None](), 0.0
-        remaining = iter(languages or repeat(None))
-        for index, clip in enumerate(clips):
-            if (language := next(remaining, ...)) is ...:
-                raise HarkenError(f"languages ends before clips[{index}]. Give one for each clip, or None.")
+        waiting, named, seconds = list[np.ndarray](), list[Hints](), 0.0
+        for clip, own in zip(clips, hints, strict=False):
             blocks = iter([clip] if isinstance(clip, np.ndarray) else clip)
             start = long_audio.read_start(blocks)
             if is_short := len(start) <= long_audio.whole_length:
                 waiting.append(start)
-                named.append(language)
+                named.append(own)
             seconds += len(start) / self.input_format.sample_rate
             if not is_short or seconds >= _BATCHES_SORTED_TOGETHER * long_audio.batch_seconds:
                 yield from short(waiting, named)
                 waiting, named, seconds = [], [], 0.0
             if not is_short:
-                yield long(chain([start], blocks), language)
+                yield long(chain([start], blocks), own)
         yield from short(waiting, named)
 
     def _read(self, audio: Audio, sample_rate: int | None) -> Iterator[Samples]:
@@ -171,6 +175,14 @@ class Recognizer:
         return self.input_format.convert(
             mix_down(channels_last(clip, name))[0], round(sample_rate), name=name
         )
+
+
+def _for_each(values: Iterable[str | None] | None, name: str) -> Iterator[str | None]:
+    remaining = iter(values or repeat(None))
+    for index in count():
+        if (value := next(remaining, ...)) is ...:
+            raise HarkenError(f"{name} ends before clips[{index}]. Give one for each clip, or None.")
+        yield value
 
 
 def _choose_device(name: str) -> torch.device:
