@@ -10,6 +10,8 @@ from harken.sequences import Padded
 
 Languages = Sequence[str | None]
 """What each utterance's row says about its language."""
+Prompts = Sequence[str | None]
+"""The context that each utterance's row gives, such as names or the sentence before."""
 
 
 class Augmentation(Protocol):
@@ -34,6 +36,7 @@ class Batch:
         seeds: Sequence[int] | None = None,
         *,
         languages: Languages | None = None,
+        prompts: Prompts | None = None,
         keys: Sequence[Hashable] | None = None,
         augmentation: Augmentation | None = None,
     ) -> None:
@@ -47,6 +50,7 @@ class Batch:
         self.seeds = seeds
         """One for each utterance's augmentation. Without them there is none."""
         self.languages = languages or [None] * len(ids)
+        self.prompts = prompts or [None] * len(ids)
         self.keys = keys
         """Equal keys mean equal inputs. There are none when a clip never returns unchanged."""
         self._augmentation = augmentation

@@ -11,7 +11,7 @@ from harken.audio.source import AudioError
 from harken.cli.options import add_read_options, read_options
 from harken.console import progress_bar
 from harken.data import discovery
-from harken.data.manifest import CSV_COLUMNS, ManifestLines, csv_line
+from harken.data.manifest import ManifestLines, rewrite_as_csv
 from harken.data.utterance import Problem
 from harken.errors import HarkenError
 from harken.files import expand_home, replacing, require_safe_output
@@ -40,12 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
         reading = discovery.read(arguments.data, read_options(arguments))
     require_safe_output(out, reading.depends_on)
     lines = ManifestLines(out, measure=arguments.durations)
-    is_csv = out.suffix.lower() == ".csv"
     written, without_file, problems = 0, 0, []
 
     with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
-        if is_csv:
-            file.write("\ufeff" + csv_line(CSV_COLUMNS))  # Without the mark, Excel misreads UTF-8.
         with progress_bar("Converting", None) as advance:
             for row in reading.rows:
                 advance(1)
@@ -53,12 +50,15 @@ def run(arguments: argparse.Namespace) -> int:
                     problems.append(row)
                     continue
                 try:
-                    file.write(lines.csv_line(row) if is_csv else lines.line(row))
+                    file.write(lines.line(row))
                 except AudioError as error:
                     problems.append(row.problem(error.reason, str(error)))
                     continue
                 written += 1
                 without_file += not os.path.exists(row.source.path)  # noqa: PTH110 (never raises)
+        file.close()
+        if out.suffix.lower() == ".csv":
+            rewrite_as_csv(draft)
         for path in (out, rejected):  # Only now is every input known.
             require_safe_output(path, reading.depends_on)
         counts = Counter(problem.reason for problem in problems).most_common()

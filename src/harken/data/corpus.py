@@ -1,6 +1,7 @@
 """The usable rows of a corpus, as an Arrow table in a file that processes share by mapping it."""
 
 import hashlib
+import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ TEXT, _F64, _I64 = pa.large_string(), pa.float64(), pa.int64()
 SOURCE_COLUMNS = dict.fromkeys(["path", "storage", "member"], TEXT)
 SOURCE_COLUMNS |= {"offset": _F64, "duration": _F64, "channel": _I64}
 UTTERANCE_COLUMNS = {"id": TEXT, "text": TEXT, "file": TEXT, "line": _I64, "speaker": TEXT, "language": TEXT}
+UTTERANCE_COLUMNS |= {"prompt": TEXT, "fields": TEXT}  # `fields` is a JSON object, or null.
 _CHECKSUM_BYTES = 64
 """Arrow trusts a mapped file, so a checksum goes before it, padded to keep the buffers aligned."""
 FRAMES_PER_SECOND = 100
@@ -157,7 +159,8 @@ def _read_only(values: np.ndarray) -> np.ndarray:
 
 def _utterance(row: dict[str, Any]) -> Utterance:
     source = Source(**{name: row.pop(name) for name in SOURCE_COLUMNS})
-    return Utterance(source=source, **row)
+    fields = row.pop("fields")
+    return Utterance(source=source, fields=json.loads(fields) if fields else {}, **row)
 
 
 def python_values(values: pa.Table | pa.ChunkedArray) -> Iterator[Any]:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from harken.audio.reading import describe, open_clip
 from harken.audio.source import AudioError, Source
 from harken.audio.storage import open_bytes
-from harken.data.utterance import Utterance
+from harken.data.utterance import Utterance, escaped
 from harken.files import replacing
 
 _COLUMNS = ("id", "audio_filepath", "text", "duration", "offset", "channel", "speaker", "language")
@@ -48,12 +49,8 @@ class ManifestLines:
     def line(self, utterance: Utterance, **extras: Any) -> str:
         """Raises `AudioError` if audio has to be read and cannot be."""
         given = {key: value for key, value in (self._record(utterance) | extras).items() if value is not None}
-        line = json.dumps(given, ensure_ascii=False)
+        line = escaped(json.dumps(given, ensure_ascii=False))
         return _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
-
-    def csv_line(self, utterance: Utterance) -> str:
-        record = self._record(utterance)
-        return csv_line(record.get(name) for name in CSV_COLUMNS)
 
     def _record(self, utterance: Utterance) -> dict[str, Any]:
         source = utterance.source
@@ -61,7 +58,7 @@ class ManifestLines:
             path = self._extract(Source(source.path, source.storage, source.member), utterance.id)
             source = Source(path, offset=source.offset, duration=source.duration, channel=source.channel)
         key = "features_filepath" if source.storage == "features" else "audio_filepath"
-        return {
+        record = {
             "id": utterance.id,
             # What lies beside the manifest is named relatively, so that the folder can move as a whole.
             key: source.path.removeprefix(self._inside),
@@ -71,7 +68,9 @@ class ManifestLines:
             "channel": source.channel,
             "speaker": utterance.speaker,
             "language": utterance.language,
+            "prompt": utterance.prompt,
         }
+        return record | {name: value for name, value in utterance.fields.items() if name not in record}
 
     def _extract(self, recording: Source, id: str) -> str:
         """The bytes are copied as they are, once however many segments they hold."""
@@ -91,6 +90,26 @@ class ManifestLines:
 def csv_line(cells: Iterable[object]) -> str:
     csv.writer(line := io.StringIO()).writerow(guarded(it) if isinstance(it, str) else it for it in cells)
     return line.getvalue()
+
+
+def rewrite_as_csv(manifest: Path) -> None:
+    """A table's header names every row's fields, so it can be written only after the last row."""
+    with tempfile.TemporaryFile() as lines:
+        names = dict.fromkeys(CSV_COLUMNS)
+        with manifest.open("rb") as stream:
+            for line in stream:
+                names |= dict.fromkeys(json.loads(line))
+                lines.write(line)
+        lines.seek(0)
+        # Without the byte order mark, Excel misreads UTF-8.
+        with manifest.open("w", encoding="utf-8-sig", newline="") as table:
+            table.write(csv_line(names))
+            for record in map(json.loads, lines):
+                table.write(csv_line(_cell(record.get(name)) for name in names))
+
+
+def _cell(value: Any) -> Any:
+    return escaped(json.dumps(value, ensure_ascii=False)) if isinstance(value, bool | list | dict) else value
 
 
 def guarded(text: str) -> str:

@@ -4,6 +4,7 @@ Each clip and each manifest is named by a digest of its content. So the same row
 run resumes, and the subsets of one dataset share their audio.
 """
 
+import datetime
 import filecmp
 import hashlib
 import json
@@ -25,7 +26,7 @@ from harken.audio.arrays import as_array, as_float, channels_last
 from harken.audio.reading import AudioError, open_clip
 from harken.audio.source import Source
 from harken.console import progress_bar
-from harken.data.formats.fields import roles_of
+from harken.data.formats.fields import other_names, roles_of
 from harken.data.manifest import store_audio
 from harken.errors import HarkenError
 from harken.files import cache_folder, expand_home, replacing
@@ -82,6 +83,13 @@ def _record(row: Row, name: str, index: int, audio_folder: Path) -> dict[str, An
     row = {str(key): value for key, value in row.items() if value is not None}
     record = {key: _plain(value) for key, value in row.items()}
     roles = roles_of(tuple(row))
+    for key in other_names(tuple(row)):
+        if isinstance(row[key], list | tuple) and all(isinstance(item, str) for item in row[key]):
+            record[key] = list(row[key])
+        elif isinstance(row[key], datetime.date):
+            record[key] = str(row[key])
+        elif isinstance(record[key], list):
+            del record[key]
     for role in ("audio", "features"):
         if role in roles and (path := _path_in(row[roles[role]])):
             record[roles[role]] = path if "://" in path else str(expand_home(path).absolute())
@@ -97,7 +105,7 @@ def _record(row: Row, name: str, index: int, audio_folder: Path) -> dict[str, An
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold. An array or an object that is no field of a manifest is only named."""
+    """What JSON can hold. An array or an object is only named, for the reader to refuse."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if getattr(value, "ndim", None) == 0:

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
@@ -62,7 +63,7 @@ def _resolved(row: Utterance, resolver: "PathResolver") -> Utterance | Problem:
     except (BadRow, AudioError) as fault:
         return BadRow(fault.reason, str(fault)).at(row.file, row.line, row.id)
     source = Source(path, old.storage, member, offset, duration, old.channel)
-    return Utterance(row.id, row.text, source, row.file, row.line, row.speaker, row.language)
+    return replace(row, source=source)
 
 
 class PathResolver:

@@ -9,9 +9,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from harken.audio.reading import AudioError, read_clip
-from harken.data.corpus import Corpus, MappedTable
+from harken.data.corpus import UTTERANCE_COLUMNS, Corpus, MappedTable
 from harken.data.screening import LeftOut
 from harken.data.sets import Audited, Sets
 from harken.data.spec import DataSpec
@@ -106,8 +107,17 @@ def _load(folder: Path, now: Audited) -> dict[str, dict[str, Corpus]] | None:
         for index, name in enumerate(names.get(split, ())):
             if not (rows := MappedTable.load(folder / f"{split}-{index}.arrow")):
                 return None
-            parts[name] = Corpus([rows], np.arange(len(rows.table)))
+            parts[name] = Corpus([_with_every_column(rows)], np.arange(len(rows.table)))
     return kept
+
+
+def _with_every_column(rows: MappedTable) -> MappedTable:
+    """A run that an earlier version began has no prompts or other fields."""
+    if not (absent := [name for name in UTTERANCE_COLUMNS if name not in rows.table.column_names]):
+        return rows
+    columns = {name: pa.nulls(len(rows.table), UTTERANCE_COLUMNS[name]) for name in absent}
+    columns |= dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+    return MappedTable(pa.table({name: columns[name] for name in [*UTTERANCE_COLUMNS, *columns]}))
 
 
 def _contents(corpus: Corpus) -> list[tuple[str, int]]:

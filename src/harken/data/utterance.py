@@ -1,10 +1,11 @@
 """What a reader makes of one row of a corpus: an utterance, or a problem."""
 
 import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from harken.audio.source import Source
 
@@ -25,6 +26,10 @@ class Utterance:
     """Counted from 1."""
     speaker: str | None = None
     language: str | None = None
+    prompt: str | None = None
+    """Context for a model that takes some, such as names or the sentence before."""
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The row's other fields, such as `gender`, as JSON's values. An empty one is absent."""
 
     @property
     def place(self) -> str:

@@ -156,3 +156,13 @@ def test_commands_run_on_the_main_thread_where_ctrl_c_can_stop_them(tmp_path, mo
     monkeypatch.setattr(subprocess, "Popen", noting_thread)
     load_epochs(make_loader(corpus, 0), 1)
     assert threads == [threading.main_thread()] * NUM_ROWS
+
+
+def test_a_batch_has_each_rows_prompt(tmp_path):
+    rows = [
+        row | {"id": f"u{at}", "prompt": f"after u{at}" * (at % 2)} for at, row in enumerate(demo_rows(4))
+    ]
+    corpus = read_test_set(write_jsonl(tmp_path / "prompted.jsonl", rows), ReadOptions())
+    batches = [batch.to("cpu") for step in load_epochs(make_loader(corpus, 0), 1) for batch in step.batches]
+    prompts = {id: prompt for batch in batches for id, prompt in zip(batch.ids, batch.prompts, strict=True)}
+    assert prompts == {"u0": None, "u1": "after u1", "u2": None, "u3": "after u3"}

@@ -1,6 +1,7 @@
 """Gathers a reader's rows, good and bad, into one table, and decodes their clips in parallel."""
 
 import hashlib
+import json
 import math
 import multiprocessing
 import os
@@ -83,6 +84,7 @@ def _record(row: Utterance | Problem) -> dict[str, Any]:
     if isinstance(row, Problem):
         return {name: getattr(row, name) for name in PROBLEM_COLUMNS}
     record = {name: getattr(row, name) for name in UTTERANCE_COLUMNS}
+    record["fields"] = json.dumps(row.fields) if row.fields else None
     return record | {name: getattr(row.source, name) for name in SOURCE_COLUMNS}
 
 

@@ -141,6 +141,8 @@ def _from_common_voice(rows: Rows, needs_words: bool) -> Rows:
     for row in rows:
         if isinstance(row, Utterance) and "." not in row.source.path:  # As in the first releases.
             row = replace(row, source=replace(row.source, path=f"{row.source.path}.mp3"))
+        if isinstance(row, Utterance) and row.prompt:  # What the speaker was asked, and no text for a model.
+            row = replace(row, prompt=None, fields={**row.fields, "question": row.prompt})
         if isinstance(row, Utterance) and needs_words and not row.text:  # It is speech, and not silence.
             row = row.problem("missing_text", "The clip has not been transcribed. Transcribe or remove it.")
         yield row

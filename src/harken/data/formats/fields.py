@@ -23,6 +23,7 @@ NAMES = {
     "id": "id utterance_id utt_id utt key",
     "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
     "language": "language lang locale",
+    "prompt": "prompt",
     "duration": _with_units("duration"),
     "offset": _with_units("offset start start_time begin begin_time segment_start onset tmin xmin"),
     "end": _with_units("end end_time stop stop_time segment_end finish finish_time tmax xmax"),
@@ -66,6 +67,21 @@ def roles_of(names: tuple[str, ...]) -> dict[str, str]:
 def _first_names(names: tuple[str, ...], known: dict[str, tuple[int, str]]) -> dict[str, str]:
     found = sorted((name for name in names if fold(name) in known), key=lambda name: known[fold(name)])
     return {known[fold(name)][1]: name for name in reversed(found)}
+
+
+def places_audio(name: str) -> bool:
+    """Whether the name says which audio a row has. Such a field would mislead once the row is rewritten."""
+    role = _PLAIN.get(fold(name), (0, ""))[1]
+    return role in ("audio", "features", "offset", "end", "duration", "channel") or (
+        fold(name) in _PAIRED and in_samples(name)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def other_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that are kept as a row's other fields. `from` and its like are, unless they hold a time."""
+    used = {name for role, name in roles_of(names).items() if role != "split" and not is_ambiguous(name)}
+    return tuple(name for name in names if name and name not in used and not places_audio(name))
 
 
 def is_ambiguous(name: str) -> bool:

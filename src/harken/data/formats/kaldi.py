@@ -1,4 +1,7 @@
-"""Kaldi folders: `wav.scp` and `text`, with `segments`, `utt2spk`, `utt2lang` and `utt2dur` if present."""
+"""Kaldi folders: `wav.scp` and `text`, with `segments`, `utt2spk`, `utt2lang` and `utt2dur` if present.
+
+Any other `utt2NAME`, `spk2NAME` or `reco2NAME`, such as `spk2gender`, gives a field NAME.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +10,8 @@ from pathlib import Path
 
 from harken.audio.source import Source
 from harken.data.formats import values
+from harken.data.formats.fields import places_audio
+from harken.data.listing import Listing
 from harken.data.paths import resolve_paths
 from harken.data.reading import File, Reading, Rows
 from harken.data.utterance import BadRow, Problem, Utterance, shown
@@ -14,6 +19,7 @@ from harken.errors import HarkenError
 from harken.textfiles import read_lines
 
 _FILE_NAMES = ("wav.scp", "text", "segments", "utt2spk", "utt2lang", "utt2dur")
+_FIELD_FILE = re.compile(r"(utt|spk|reco)2(?!(?:utt|spk|lang|dur|num_frames|file_and_channel)$)(\w+)")
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
 
 
@@ -30,7 +36,14 @@ def read_kaldi(folder: Path, reading: Reading) -> Rows:
     if reading.need_text and not (folder / "text").is_file():
         raise HarkenError(f"{folder} has no file named text. Add it, with lines of 'ID TRANSCRIPT'.")
     reading.depends_on += [folder, *(folder / name for name in _FILE_NAMES if (folder / name).is_file())]
+    reading.depends_on += [folder / match[0] for match in _field_files(folder)]
     return resolve_paths(_Folder(folder, reading).rows(), folder / "wav.scp", reading)
+
+
+def _field_files(folder: Path) -> list[re.Match[str]]:
+    """An utterance's own value comes last, and so wins."""
+    matches = filter(None, map(_FIELD_FILE.fullmatch, Listing.of(folder).files))
+    return [match for match in matches if not places_audio(match[2])]
 
 
 def read_pairs(path: Path) -> Iterator[tuple[int, str, str]]:
@@ -72,6 +85,7 @@ class _Folder:
         self._recordings, self._segments, self._speakers, self._languages, self._durations = (
             _Table(folder / name) for name in _FILE_NAMES if name != "text"
         )
+        self._fields = [(match[1], match[2], _Table(folder / match[0])) for match in _field_files(folder)]
 
     def rows(self) -> Rows:
         """The lines of `text`, then the clips that it leaves out."""
@@ -94,7 +108,11 @@ class _Folder:
             speaker = values.label(self._speakers.get(id), "utt2spk")
             language = values.label(self._languages.get(id), "utt2lang")
             text = values.string(text, "text")
-            return Utterance(values.string(id, "id"), text, source, file, line, speaker, language)
+            keys = {"utt": id, "spk": speaker or id, "reco": (self._segments.get(id) or id).split()[0]}
+            given = {name: it for kind, name, table in self._fields if (it := table.get(keys[kind]))}
+            prompt, fields = values.prompt(given.pop("prompt", None), "prompt"), values.other_fields(given)
+            id = values.string(id, "id")
+            return Utterance(id, text, source, file, line, speaker, language, prompt, fields)
         except BadRow as fault:
             return fault.at(file, line, id)
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, ValidationError
 
 from harken.audio.source import Source
 from harken.data.formats import values
-from harken.data.formats.fields import roles_of
+from harken.data.formats.fields import places_audio, roles_of
 from harken.data.formats.jsonl import first_object, read_objects
 from harken.data.paths import resolve_paths
 from harken.data.reading import File, Reading, Rows
@@ -58,6 +58,8 @@ class Supervision(_Manifest):
     """Checked like every other format's text, which is never coerced from a number."""
     speaker: str | None = None
     language: str | None = None
+    gender: Any = None
+    custom: dict[str, Any] | None = None
 
 
 class Cut(_Manifest):
@@ -68,6 +70,7 @@ class Cut(_Manifest):
     channel: int | list[int] | None = None
     supervisions: list[Supervision] = []
     recording: Recording | None = None
+    custom: dict[str, Any] | None = None
 
 
 def read(file: File, reading: Reading) -> Rows | None:
@@ -117,6 +120,7 @@ def _cut_rows(path: Path, reading: Reading) -> Rows:
                 reading.note(f"{path}: where a cut has several supervisions, each is an utterance.")
             whole = Supervision(id=cut.id, start=0, duration=cut.duration, channel=cut.channel)
             for supervision in cut.supervisions or [whole]:
+                supervision.custom = (cut.custom or {}) | (supervision.custom or {})
                 yield _row(supervision, cut.recording, cut.start, path, line, reading)
 
 
@@ -161,18 +165,23 @@ def _row(
     supervision: Supervision, recording: Recording, cut_start: float, path: Path, line: int, reading: Reading
 ) -> Utterance | Problem:
     start = round(cut_start + supervision.start, 9)  # Below the cut's own start if the cut was trimmed.
+    # An object there describes stored features, or other audio.
+    custom = {k: v for k, v in (supervision.custom or {}).items() if not (type(v) is dict or places_audio(k))}
     try:
         if supervision.text is None and reading.need_text:
             raise BadRow("missing_text", f"{shown(supervision.id)} has no supervision with a text. Add one.")
         text = "" if supervision.text is None else values.string(supervision.text, "text")
         source = _source(recording, supervision.channel, reading)
+        prompt = values.prompt(custom.pop("prompt", None), "prompt")
         if start < 0:
             raise BadRow("bad_segment", f"The supervision starts {-start:g} s before its audio. Mend it.")
     except BadRow as fault:
         return fault.at(path, line, supervision.id)
     is_whole = start == 0 and abs(supervision.duration - recording.duration) < 1e-6
     source = replace(source, offset=None if is_whole else start, duration=supervision.duration)
-    return Utterance(supervision.id, text, source, str(path), line, supervision.speaker, supervision.language)
+    speaker, language = supervision.speaker, supervision.language
+    fields = values.other_fields({"gender": supervision.gender} | custom)
+    return Utterance(supervision.id, text, source, str(path), line, speaker, language, prompt, fields)
 
 
 def _source(recording: Recording, channel: int | list[int] | None, reading: Reading) -> Source:

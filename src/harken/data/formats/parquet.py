@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from harken.audio.source import Source
 from harken.data.formats.delimited import check_columns
-from harken.data.formats.fields import listed, roles_of
+from harken.data.formats.fields import listed, other_names, roles_of
 from harken.data.formats.records import ALREADY_CUT, RecordReader
 from harken.data.paths import resolve_paths
 from harken.data.reading import File, Reading, Rows
@@ -35,15 +35,20 @@ def _rows(table: pq.ParquetFile, path: Path, reading: Reading) -> Rows:
     if not embedded and "audio" not in roles and "features" not in roles:
         raise HarkenError(f"{path} has no column of audio, only {listed(schema.names)}. Name one 'audio'.")
     check_columns(tuple(schema.names), path, reading)
+    others = [
+        name for name in other_names(tuple(schema.names)) if _is_small(schema.types[schema.names.index(name)])
+    ]
     if embedded and "id" in roles and _has_repeats(table, roles["id"]):
         # FLEURS numbers its sentences, and has several speakers read each.
         reading.note(f"{path}: '{roles.pop('id')}' has repeated values, so rows are named by position.")
     # The other columns that can hold times come along, so that one which may place a segment is named.
     columns = [field.name for field in schema if field.name in roles.values() or _may_hold_times(field.type)]
+    columns += [name for name in others if name not in columns]
     if embedded:
         if "offset" in roles:
             reading.note(f"{path}: '{roles['offset']}' {ALREADY_CUT}")
         columns = [name for role, name in roles.items() if role not in ("audio", "features", "offset", "end")]
+        columns += [name for name in others if name not in roles.values()]
         kind = schema.field(embedded).type
         if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
             columns.append(f"{embedded}.path")
@@ -67,6 +72,13 @@ def _may_hold_times(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         return all(_may_hold_times(part.type) for part in kind)
     return kind in (pa.string(), pa.large_string()) or pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _is_small(kind: pa.DataType) -> bool:
+    """Bytes and lists of numbers may be larger than the audio, and are not read."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return kind.value_type in (pa.string(), pa.large_string())
+    return _may_hold_times(kind) or pa.types.is_boolean(kind) or pa.types.is_dictionary(kind)
 
 
 def _class_labels(schema: pa.Schema) -> dict[str, dict[int, str]]:

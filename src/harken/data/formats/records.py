@@ -56,6 +56,7 @@ class RecordReader:
             id = id or _default_id(source)
             speaker, language = _label(record, roles.get("speaker")), _label(record, roles.get("language"))
             text = self._text(record, roles.get("text"))
+            prompt = values.prompt(record[name], name) if (name := roles.get("prompt")) else None
         except BadRow as fault:
             return fault.at(self._file, line, id)
         shape = names, start is None, source.duration is None
@@ -64,7 +65,9 @@ class RecordReader:
             self._note_unread(record, roles, source, has_start=start is not None)
         if "split" in roles:
             self._note_split(record[roles["split"]])
-        return Utterance(id, text, source, self._file, line, speaker, language)
+        times = [] if start is None else [roles.get(role) for role in ("offset", "end", "duration")]
+        others = values.other_fields({it: record[it] for it in fields.other_names(names) if it not in times})
+        return Utterance(id, text, source, self._file, line, speaker, language, prompt, others)
 
     def _text(self, record: Record, name: str | None) -> str:
         if not self._reading.need_text and (name is None or not isinstance(record[name], str)):

@@ -12,7 +12,7 @@ from tarfile import TarFile, TarInfo
 from typing import Any
 
 from harken.audio.source import Source
-from harken.data.formats.fields import listed, roles_of
+from harken.data.formats.fields import listed, other_names, roles_of
 from harken.data.formats.jsonl import first_object, read_objects
 from harken.data.formats.records import ALREADY_CUT, RecordReader
 from harken.data.listing import Listing, is_audio, is_hidden, stem_of, suffix_of
@@ -24,6 +24,7 @@ from harken.textfiles import MAX_LINE_CHARACTERS, decoding, one_line, read_lines
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _FIELDS = ("meta", "metadata", "info", "label")
+_ROLES = ("text", "speaker", "language", "prompt", "split")
 _SHARD_NUMBER = re.compile(r"(\d+)\.tar$", re.IGNORECASE)
 _SEGMENT_NUMBER = re.compile(r"-sub\d+$")
 """What NeMo adds to the name of a member that has several rows."""
@@ -116,7 +117,8 @@ def _fields(tar: TarFile, labels: list[TarInfo], reading: Reading) -> dict[str, 
         except (ValueError, TypeError, RecursionError):
             fault = f"{shown(member.name)} is not text, or not one JSON object. Pack it again."
             raise BadRow("bad_json", fault) from None
-        record |= {role: fields[roles[role]] for role in ("text", "speaker", "language") if role in roles}
+        record |= {name: fields[name] for name in other_names(tuple(fields)) if name not in roles.values()}
+        record |= {role: fields[roles[role]] for role in _ROLES if role in roles}
         if "offset" in roles:
             reading.note(f"In a shard, '{roles['offset']}' {ALREADY_CUT}")
     return record

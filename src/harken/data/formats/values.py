@@ -4,13 +4,15 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from babel.numbers import parse_decimal
 
 from harken.audio.source import Source
 from harken.data.reading import ReadOptions
-from harken.data.utterance import BadRow, shown
+from harken.data.utterance import BadRow, escaped, shown
 from harken.textfiles import has_bad_bytes
 
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[\w/.]+[?!]|#\w/\w|#NV")  # In any language: #NAME?, #WERT!, #N/A
@@ -48,6 +50,26 @@ def label(value: object, field: str) -> str | None:
         return str(int(value))
     # Composed, or one speaker typed on two systems would count as two.
     return unicodedata.normalize("NFC", string(value, field).strip()) or None
+
+
+def prompt(value: object, field: str) -> str | None:
+    """Text is passed on unchanged, and an empty cell is no prompt."""
+    return label(value, field) and (value if isinstance(value, str) else label(value, field))
+
+
+def other_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON holds them. Training needs none of them, so none makes its row unusable."""
+    kept = {}
+    for name, value in record.items():
+        if isinstance(value, str):
+            value = (escaped(value) if has_bad_bytes(value) else value).strip() or None
+        elif isinstance(value, BadRow | bytes) or (isinstance(value, float) and not math.isfinite(value)):
+            value = None
+        elif not isinstance(value, int | float | list | dict | None):
+            value = str(value)  # A date, say.
+        if value is not None:
+            kept[escaped(name) if has_bad_bytes(name) else name] = value
+    return kept
 
 
 def seconds(value: object, field: str, *, decimal_comma: bool = False) -> float | None:

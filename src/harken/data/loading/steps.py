@@ -138,6 +138,7 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
             Padded.from_rows(list(map(self._targets, rows, utterances))),
             draws.seeds.tolist(),
             languages=[utterance.language for utterance in utterances],
+            prompts=[utterance.prompt for utterance in utterances],
             keys=None if self.augmenter.changes_clips else keys,
             augmentation=DeviceAugmentation(draws.speeds, drawn) if self.augmenter.on_device else None,
         )
