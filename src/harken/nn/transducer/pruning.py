@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from harken.nn.transducer.lattice import Lattice
 from harken.sequences import Packed, to_device
@@ -13,11 +14,13 @@ _ROUNDING = 0.75  # Sharp alignments centre on whole and half positions, where n
 class SimpleJoiner(nn.Module):
     """Adds a frame's logits to a prediction's, so that one matrix product normalises all their pairs.
 
-    It is an RNN-T even beside a TDT joiner, whose paths include an RNN-T's.
+    It is an RNN-T even beside a TDT joiner, whose paths include an RNN-T's. If the joiner is `monotonic`,
+    so that each token takes one frame, it is so too.
     """
 
-    def __init__(self, frame_dim: int, prediction_dim: int, vocab_size: int) -> None:
+    def __init__(self, frame_dim: int, prediction_dim: int, vocab_size: int, monotonic: bool = False) -> None:
         super().__init__()
+        self.monotonic = monotonic
         self.frame_output = nn.Linear(frame_dim, vocab_size + 1)
         self.prediction_output = nn.Linear(prediction_dim, vocab_size + 1)
 
@@ -29,10 +32,14 @@ class SimpleJoiner(nn.Module):
         expected = labels.with_data(self.prediction_output(predictions.data).float().log_softmax(-1)).grid()
         whole = Lattice(frames, labels)
         cells = (whole.rows * frames.width + whole.times) * labels.width + whole.positions
-        losses, occupancy = whole.losses(_scores(heard, expected, labels.grid()).index_select(0, cells))
-        written = occupancy.new_zeros(len(frames.data)).index_add_(0, whole.frames, occupancy[:, 1, 0])
+        scores = _scores(heard, expected, labels.grid()).index_select(0, cells)
+        if self.monotonic:
+            losses, occupancy = whole.losses(functional.pad(scores, (0, 1)), (1,))
+        else:
+            losses, occupancy = whole.losses(scores)
+        written = occupancy.new_zeros(len(frames.data)).index_add_(0, whole.frames, occupancy[:, 1, -1])
         widths = band_widths(frames.lengths, whole.num_tokens, width)
-        lowest = _band(frames.with_data(written), labels.lengths, widths)
+        lowest = _band(frames.with_data(written), labels.lengths, widths, self.monotonic)
         return losses, Lattice(frames, labels, widths, lowest)
 
 
@@ -52,7 +59,7 @@ def _scores(heard: Tensor, expected: Tensor, labels: Tensor) -> Tensor:
     return ((1 - _TEXT_ONLY_SHARE) * by_frame + by_text[:, None]).flatten(0, 2)
 
 
-def _band(written: Packed, num_positions: Tensor, widths: Tensor) -> Tensor:
+def _band(written: Packed, num_positions: Tensor, widths: Tensor, monotonic: bool = False) -> Tensor:
     """Each frame's lowest position, given the number of tokens that are expected to be `written` at it."""
     counts = written.grid()
     last, climb, last_frame = (
@@ -61,6 +68,8 @@ def _band(written: Packed, num_positions: Tensor, widths: Tensor) -> Tensor:
     )
     times = torch.arange(counts.shape[1], device=counts.device)
     lowest = (counts.cumsum(1) - counts / 2 - climb / 2 + _ROUNDING).floor().long()
+    if monotonic:
+        climb = climb.clamp(max=1)
     # A path must fit: the band starts at the first position, ends at the last, and never falls.
     lowest = lowest.maximum(last - (last_frame - times) * climb).clamp(min=0)
     lowest = lowest.minimum(times * climb).minimum(last).cummax(1).values
