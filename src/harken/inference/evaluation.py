@@ -50,9 +50,9 @@ def decode_corpus(
     rank, num_ranks = ranks.position()
     rows = np.argsort(-corpus.seconds, kind="stable")[rank::num_ranks].tolist()
     recognizer.model.require_languages(corpus.languages, recognizer.search)
-    languages = corpus.select(rows).column("language").to_pylist()
+    languages, prompts = (corpus.select(rows).column(name).to_pylist() for name in ("language", "prompt"))
     faults: dict[int, str] = {}
-    stream = recognizer.stream(read_or_empty(clips, rows, faults), batch_seconds, languages)
+    stream = recognizer.stream(read_or_empty(clips, rows, faults), batch_seconds, languages, prompts)
     results = {}
     with progress_bar("Decoding", len(rows), show=show_bar and not rank) as advance:
         for row, result in zip(rows, stream, strict=True):

@@ -109,10 +109,12 @@ def transcribe(
 ) -> Iterator[tuple[Input, Transcription]]:
     """An input that cannot be read is reported in its turn, and does not stop the others."""
     languages = [item.row.language if item.row else None for item in inputs]
+    prompts = [item.row.prompt if item.row else None for item in inputs]
     recognizer.model.require_languages(set(languages), recognizer.search)
     with progress_bar("Transcribing", len(inputs), show_bar) as advance:
         clips = (item.blocks(recognizer.input_format, advance) for item in inputs)
-        for item, result in zip(inputs, recognizer.stream(clips, batch_seconds, languages), strict=True):
+        results = recognizer.stream(clips, batch_seconds, languages, prompts)
+        for item, result in zip(inputs, results, strict=True):
             if item.error:
                 console.print(f"Error: {item.error}", style="red")
             elif result.flags:

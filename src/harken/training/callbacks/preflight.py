@@ -123,11 +123,8 @@ class Preflight(Callback):
         utterances, spec = list(clips.corpus.select(rows)), module.experiment.validation
         recognizer = Recognizer(prepared.saved.model.eval(), prepared.saved.tokenizer, spec.search)
         with explaining_memory([utterance.id for utterance in utterances], budget):
-            results = list(
-                recognizer.stream(
-                    read_or_empty(clips, rows, {}), budget, [row.language for row in utterances]
-                )
-            )
+            languages, prompts = [row.language for row in utterances], [row.prompt for row in utterances]
+            results = list(recognizer.stream(read_or_empty(clips, rows, {}), budget, languages, prompts))
         pairs = zip(utterances, results, strict=True)
         score([Transcript(row.id, row.text, result.text) for row, result in pairs], spec.normalizer)
 
