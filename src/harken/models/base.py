@@ -127,6 +127,11 @@ class Model(nn.Module, ABC):
         return self.encoder.max_samples
 
     @property
+    def min_cost_seconds(self) -> float:
+        """In training, a shorter clip counts for this much of `batch.device_seconds`."""
+        return self.encoder.min_cost_seconds
+
+    @property
     def has_word_times(self) -> bool:
         """Whether it writes frame by frame. Such a model also writes nothing for silence."""
         return "ctc" in self.heads or "transducer" in self.heads

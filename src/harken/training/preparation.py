@@ -144,7 +144,7 @@ def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, wri
         _SAFE_DEVICE_SECONDS
         if experiment.batch.device_seconds == "auto"
         else experiment.batch.device_seconds,
-        model.encoder.min_cost_seconds,
+        model.min_cost_seconds,
         model.loss_seconds(corpus.seconds[usable], num_tokens),
     )
     if cache.memory_bytes and not loader.clips.fits_in_memory:
