@@ -90,7 +90,7 @@ def run_evaluate(arguments: argparse.Namespace) -> int:
         replacements=arguments.replacements,
         batch_seconds=arguments.batch_seconds,
         device=arguments.device,
-        **dict(read_options(arguments)),
+        **read_options(arguments).model_dump(exclude_defaults=True),
         **_search_options(arguments),
     )
     print(json.dumps(result.as_dict()) if arguments.json else result)
@@ -144,7 +144,7 @@ def run_align(arguments: argparse.Namespace) -> int:
         on_row=partial(_print_alignment, arguments),
         batch_seconds=arguments.batch_seconds,
         device=arguments.device,
-        **dict(read_options(arguments)),
+        **read_options(arguments).model_dump(exclude_defaults=True),
     )
     return 2 if any(row.error for row in rows) else 0
 
