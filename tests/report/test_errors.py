@@ -21,7 +21,7 @@ def test_every_breakdown_adds_up_to_the_score(rows):
         page.Difference.of(*row, Normalizer(), result.metric)
         for row in zip(transcripts, seconds, strict=True)
     ]
-    for groups in (page.by_speaker(found), page.by_duration(found)):
+    for groups in (page.by_field(found)["speaker"], page.by_duration(found)):
         assert sum((group.edits for group in groups), Edits()) == total
     assert page.confusions(found).total() == total.errors
 
@@ -42,3 +42,17 @@ def test_so_does_the_dev_curve(tmp_path, mixed, title):
     assert [(chart.title, chart.last) for chart in page._charts_of(tmp_path / "metrics.csv")] == [
         (title, str(mixed))
     ]
+
+
+def test_each_field_gets_a_whole_table_and_many_numbers_get_bands():
+    fields = [{"town": f"t{at % 20}", "snr": at / 2, "sentence_id": f"s{at}"} for at in range(40)] + [{}]
+    rows = [Transcript(str(at), "a", "ab"[at % 2], fields=each) for at, each in enumerate(fields)]
+    found = [page.Difference.of(row, 1.0, Normalizer(), "wer") for row in rows]
+    tables = page.by_field(found)
+    assert list(tables) == ["town", "snr"]
+    assert len(tables["town"]) == 21
+    assert [(band.name, band.utterances) for band in tables["snr"]] == [
+        *((f"{low:g} to {low + 3.5:g}", 8) for low in range(0, 20, 4)),
+        ("", 1),
+    ]
+    assert len(page.by_field(found, ["sentence_id"])["sentence_id"]) == 41

@@ -61,6 +61,13 @@ def read_clip(source: Source) -> tuple[np.ndarray, int]:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), clip.rate
 
 
+def clip_seconds(source: Source) -> float | None:
+    """From the header, if that says. None for features, which have frames and no rate."""
+    with open_clip(source) as clip:
+        length = sum(map(len, clip.blocks)) if clip.stated_length is None else clip.stated_length
+    return round(length / clip.rate, 6) if clip.rate else None
+
+
 @contextmanager
 def open_clip(source: Source) -> Iterator[ClipReader]:
     """Open a clip for streaming, in memory that does not grow with its length."""

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         overrides=overrides,
         config_dir=arguments.config_dir,
         quick=arguments.quick,
-        **dict(read_options(arguments)),
+        **read_options(arguments).model_dump(exclude_defaults=True),
     )
     print(json.dumps(report.as_json()) if arguments.json else report)
     return 1 if report.problems else 0

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from harken.data.reading import ReadOptions
+from harken.data.reading import ReadOptions, Selection
 from harken.text.normalizers import NAMES, Normalizer
 
 
 def add_read_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading a corpus")
+    add_selection_options(group)
     group.add_argument(
         "--remap",
         action="append",
@@ -24,12 +25,31 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
-    return ReadOptions.parse({"allow_commands": arguments.allow_commands, "remap": arguments.remap})
+    return ReadOptions.parse({key: getattr(arguments, key) for key in ReadOptions.model_fields})
+
+
+def add_selection_options(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="'FIELD OP VALUE'",
+        help="only the rows that meet a condition, such as 'duration < 10' or 'language in de,nl'; "
+        "may be repeated",
+    )
+    parser.add_argument("--limit", type=int, metavar="N", help="only the first N of those rows")
+
+
+def selection_from(arguments: argparse.Namespace) -> Selection:
+    return Selection.parse({"where": arguments.where, "limit": arguments.limit})
 
 
 def add_by_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--by", default=[], metavar="FIELD[,FIELD]", help="also score each value of speaker or language"
+        "--by",
+        default=[],
+        metavar="FIELD[,FIELD]",
+        help="also score each value of these fields, such as speaker",
     )
 
 

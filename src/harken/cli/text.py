@@ -14,8 +14,10 @@ from harken.cli.options import (
     add_by_option,
     add_normalizer_options,
     add_read_options,
+    add_selection_options,
     normalizer_from,
     read_options,
+    selection_from,
 )
 from harken.console import progress_bar
 from harken.data import discovery
@@ -23,10 +25,12 @@ from harken.data.formats import is_manifest_name
 from harken.data.formats.jsonl import is_json
 from harken.data.listing import is_audio
 from harken.data.reading import File
+from harken.data.selection import select
 from harken.data.utterance import Problem, Utterance
 from harken.errors import HarkenError
 from harken.files import expand_home, replacing, require_safe_output
 from harken.scoring import compare, read_transcripts, score
+from harken.scoring.transcripts import select_transcripts
 from harken.text.ngrams import END, START, arpa_lines
 from harken.text.writing import split_units
 from harken.textfiles import read_lines
@@ -47,6 +51,7 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
         help="JSON Lines or CSV: id, reference, hypothesis, speaker",
     )
     add_by_option(parser)
+    add_selection_options(parser)
     add_normalizer_options(parser)
     parser.add_argument("--json", action="store_true", help="print a score object")
 
@@ -55,6 +60,7 @@ def run_score(arguments: argparse.Namespace) -> int:
     normalizer = normalizer_from(arguments)
     with progress_bar("Scoring", None):
         transcripts = read_transcripts(arguments.hypotheses, arguments.references)
+        transcripts = select_transcripts(transcripts, selection_from(arguments), str(arguments.hypotheses))
         result = score(transcripts, normalizer, arguments.by)
         normalizer.report_tags(row.reference for row in transcripts)
     print(json.dumps(result.as_dict()) if arguments.json else result)
@@ -65,6 +71,7 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A", help="one system's output, as for `harken score`")
     parser.add_argument("b", type=Path, metavar="B", help="another's, with the same ids and references")
     parser.add_argument("--references", type=Path, metavar="FILE", help=_REFERENCES_HELP)
+    add_selection_options(parser)
     add_normalizer_options(parser)
     parser.add_argument(
         "--json", action="store_true", help="print `difference` (A less B), `interval` and `p_value`"
@@ -75,6 +82,9 @@ def run_compare(arguments: argparse.Namespace) -> int:
     normalizer = normalizer_from(arguments)
     with progress_bar("Comparing", None):
         a, b = (read_transcripts(path, arguments.references) for path in (arguments.a, arguments.b))
+        chosen = select_transcripts(a, selection_from(arguments), str(arguments.a))
+        others = {row.id for row in a} - {row.id for row in chosen}
+        a, b = chosen, [row for row in b if row.id not in others]
         result = compare(a, b, normalizer, names=(str(arguments.a), str(arguments.b)))
         normalizer.report_tags(row.reference for row in a)
     print(json.dumps(result.as_dict()) if arguments.json else result)
@@ -107,7 +117,12 @@ def run_lm(arguments: argparse.Namespace) -> int:
 def _build_lm(arguments: argparse.Namespace) -> None:
     normalizer, path, out = normalizer_from(arguments), arguments.text, arguments.out
     with progress_bar("Building the n-gram model", None) as advance:
-        texts, sentences = _plain_text(path) if _is_plain_text(path) else list(_transcripts(arguments)), []
+        if _is_plain_text(path):
+            lines = _plain_text(path)
+            texts = list(select(lines, selection_from(arguments), lambda line, _: {"text": line}, str(path)))
+        else:
+            texts = list(_transcripts(arguments))
+        sentences = []
         normalizer.report_tags(texts)
         for text in texts:
             advance(1)

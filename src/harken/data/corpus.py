@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,6 +129,14 @@ class Corpus:
     def languages(self) -> list[str | None]:
         """Those that the rows name, with None if some name none."""
         return self.column("language").unique().to_pylist()
+
+    @cached_property
+    def field_counts(self) -> dict[str, int]:
+        """For each of the rows' other fields, how many have a value for it."""
+        counts: Counter[str] = Counter()
+        for entry in python_values(self.column("fields").drop_null().value_counts()):
+            counts.update(dict.fromkeys(json.loads(entry["values"]), entry["counts"]))
+        return dict(counts.most_common())
 
     @cached_property
     def speaker_codes(self) -> np.ndarray:

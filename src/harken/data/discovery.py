@@ -17,6 +17,7 @@ from harken.data.formats.lhotse import has_better_view
 from harken.data.formats.sidecar import has_transcripts, read_tree
 from harken.data.listing import Listing, is_audio, stem_of, suffix_of, walk
 from harken.data.reading import Reading, ReadOptions, Rows
+from harken.data.selection import select_rows
 from harken.data.utterance import Utterance, examples
 from harken.errors import HarkenError, suggest
 from harken.files import expand_home
@@ -47,6 +48,8 @@ def read(
     """
     path, reading = expand_home(path).absolute(), Reading(options, need_text, warn)
     rows = _read_path(path, reading)
+    if options.where or options.limit:
+        rows = select_rows(rows, reading, str(path))
     if (first := next(rows, None)) is None:
         raise HarkenError(f"{path} holds no rows. Give a corpus with at least one utterance.")
     reading.rows = chain([first], rows)
@@ -123,7 +126,7 @@ def _read_pattern(pattern: Path, reading: Reading) -> Rows:
     if not (matches := _matches_of(pattern)):
         raise HarkenError(f"Nothing matches {pattern}. Mend the pattern.")
     top = next(folder for folder in pattern.parents if "*" not in str(folder))
-    reading.depends_on += {top, *(match.parent for match in matches)}
+    reading.depends_on += {top, *matches, *(match.parent for match in matches)}
 
     # An id need only be unique within its folder, so one that recurs in another gains that folder's name.
     homes: dict[str, Path] = {}

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from harken.audio.reading import describe, open_clip
+from harken.audio.reading import clip_seconds, describe
 from harken.audio.source import AudioError, Source
 from harken.audio.storage import open_bytes
 from harken.data.utterance import Utterance, escaped
@@ -58,12 +58,13 @@ class ManifestLines:
             path = self._extract(Source(source.path, source.storage, source.member), utterance.id)
             source = Source(path, offset=source.offset, duration=source.duration, channel=source.channel)
         key = "features_filepath" if source.storage == "features" else "audio_filepath"
+        unmeasured = self._measure and source.duration is None
         record = {
             "id": utterance.id,
             # What lies beside the manifest is named relatively, so that the folder can move as a whole.
             key: source.path.removeprefix(self._inside),
             "text": utterance.text,
-            "duration": _seconds(source) if self._measure and source.duration is None else source.duration,
+            "duration": clip_seconds(source) if unmeasured else source.duration,
             "offset": source.offset,
             "channel": source.channel,
             "speaker": utterance.speaker,
@@ -133,11 +134,3 @@ def store_audio(content: bytes, folder: Path, stem: str) -> str:
         with replacing(path) as draft:
             draft.write_bytes(content)
     return str(path)
-
-
-def _seconds(source: Source) -> float | None:
-    with open_clip(source) as clip:
-        if not clip.rate:
-            return None  # Features have frames, and no rate.
-        length = sum(map(len, clip.blocks)) if clip.stated_length is None else clip.stated_length
-    return round(length / clip.rate, 6)

@@ -39,7 +39,7 @@ def resolve_paths(rows: Rows, file: Path, reading: Reading) -> Rows:
     while window := list(islice(rows, _ROWS_SAMPLED)):
         sources = (row.source for row in window if isinstance(row, Utterance))
         resolver.choose_base(path for source in sources for path in _paths_in(source))
-        yield from (row if isinstance(row, Problem) else _resolved(row, resolver) for row in window)
+        yield from (row if isinstance(row, Problem) else _resolved(row, resolver, reading) for row in window)
 
 
 def _paths_in(source: Source) -> Iterator[str]:
@@ -49,7 +49,7 @@ def _paths_in(source: Source) -> Iterator[str]:
         yield source.path
 
 
-def _resolved(row: Utterance, resolver: "PathResolver") -> Utterance | Problem:
+def _resolved(row: Utterance, resolver: "PathResolver", reading: Reading) -> Utterance | Problem:
     old = row.source
     path, member, offset, duration = old.path, old.member, old.offset, old.duration
     try:
@@ -61,7 +61,7 @@ def _resolved(row: Utterance, resolver: "PathResolver") -> Utterance | Problem:
             rate = resolver.sample_rate(path)
             offset, duration = offset and offset / rate, duration and duration / rate
     except (BadRow, AudioError) as fault:
-        return BadRow(fault.reason, str(fault)).at(row.file, row.line, row.id)
+        return reading.described(BadRow(fault.reason, str(fault)).at(row.file, row.line, row.id), row.labels)
     source = Source(path, old.storage, member, offset, duration, old.channel)
     return replace(row, source=source)
 

@@ -1,16 +1,16 @@
 """One pass over a corpus: how to read it, its rows, and what was learned on the way."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, PositiveInt, field_validator
 
-from harken.data.utterance import Problem, Utterance
+from harken.data.utterance import DescribedProblem, Problem, Utterance
 from harken.spec import Spec
 from harken.textfiles import open_unpacked, read_lines
 
@@ -22,16 +22,25 @@ MAX_TITLE_LINES = 1000
 _MOST_NOTES = 20
 
 
-class ReadOptions(Spec):
+def _one_or_many(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+
+
+class Selection(Spec):
+    where: Texts = ()
+    """Conditions that a row must meet, each as "FIELD OP VALUE"."""
+    limit: PositiveInt | None = None
+    """How many of those rows to take, from the first on."""
+
+
+class ReadOptions(Selection):
     allow_commands: bool = False
     """Whether the shell commands in a Kaldi or Lhotse corpus may run."""
-    remap: tuple[str, ...] = ()
+    remap: Texts = ()
     """Path prefixes to replace, each as "OLD=NEW". The longest match wins."""
-
-    @field_validator("remap", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, str) else value
 
     @field_validator("remap")
     @classmethod
@@ -57,6 +66,10 @@ class Reading:
     """What the user should be told about how the corpus was understood."""
     depends_on: list[Path] = field(default_factory=list)
     """Every file and folder whose change alters the rows. Some may not exist yet."""
+
+    def described(self, problem: Problem, labels: Mapping[str, Any]) -> Problem:
+        """A reader adds what it knows of an unusable row, which only a selection has a use for."""
+        return DescribedProblem(**asdict(problem), labels=labels) if self.options.where else problem
 
     def note(self, message: str) -> None:
         if message in self.notes or len(self.notes) > _MOST_NOTES:

@@ -13,7 +13,7 @@ from harken.data.audit import audit, overlap
 from harken.data.corpus import Corpus
 from harken.data.reading import ReadOptions
 from harken.data.screening import LeftOut, describe_losses, describe_seconds
-from harken.data.spec import DataSpec, SetPaths
+from harken.data.spec import DataSpec, SetPaths, SplitOptions
 from harken.errors import HarkenError
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ class Audited:
     left_out: dict[str, list[LeftOut]]
 
     @classmethod
-    def of(cls, paths: SetPaths, options: ReadOptions) -> Self:
+    def of(cls, paths: SetPaths, options: SplitOptions) -> Self:
         audited = cls({split: {} for split in paths}, {split: [] for split in paths})
         for split, parts in paths.items():
             for name, path in parts.items():
-                audited.corpora[split][name], losses = _audit(path, options)
+                audited.corpora[split][name], losses = _audit(path, options.of_split(split))
                 if not len(audited.corpora[split][name]) and split != "test":
                     raise HarkenError(f"No row of {path} can be used:\n{describe_losses(losses)}")
                 audited.left_out[split] += losses

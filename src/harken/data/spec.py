@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from harken.data import corpora
 from harken.data.discovery import split_of, splits
-from harken.data.reading import ReadOptions
+from harken.data.reading import ReadOptions, Texts
 from harken.errors import HarkenError
 from harken.text.normalizers import Normalizer
 
@@ -38,7 +38,19 @@ SetPaths = dict[str, dict[str, Path]]
 """The named paths of "train", "dev" and "test"."""
 
 
-class DataSpec(ReadOptions):
+class SplitOptions(ReadOptions):
+    """`where` and `limit` choose among the training rows alone: a test set is never filtered unasked."""
+
+    dev_where: Texts = ()
+    test_where: Texts = ()
+
+    def of_split(self, split: str) -> ReadOptions:
+        options = {key: getattr(self, key) for key in ReadOptions.model_fields}
+        scored = {"where": self.dev_where if split == "dev" else self.test_where, "limit": None}
+        return ReadOptions(**(options if split == "train" else options | scored))
+
+
+class DataSpec(SplitOptions):
     corpus: str | None = None
     """A corpus known by name. It plays no part once `train` is set."""
     root: Path | None = None
@@ -86,11 +98,15 @@ class DataSpec(ReadOptions):
         if self.weights and len(self.weights) != len(paths["train"]):
             listed = ", ".join(map(str, paths["train"].values()))
             raise HarkenError(f"data.weights must have one entry for each of: {listed}.")
-        return paths | {"dev": self.dev or paths["dev"], "test": self.test or paths["test"]}
+        paths |= {"dev": self.dev or paths["dev"], "test": self.test or paths["test"]}
+        for split in ("dev", "test"):
+            if self.of_split(split).where and not paths[split]:
+                raise HarkenError(f"data.{split}_where chooses among the rows of data.{split}. Set that too.")
+        return paths
 
     @property
-    def read_options(self) -> ReadOptions:
-        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
+    def read_options(self) -> SplitOptions:
+        return SplitOptions(**{key: getattr(self, key) for key in SplitOptions.model_fields})
 
 
 def _parts_of(path: Path) -> dict[str, Path]:

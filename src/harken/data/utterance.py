@@ -35,6 +35,11 @@ class Utterance:
     def place(self) -> str:
         return f"{self.file}:{self.line}"
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What rows are chosen and grouped by."""
+        return {**self.fields, "speaker": self.speaker, "language": self.language, "prompt": self.prompt}
+
     def problem(self, reason: str, message: str) -> "Problem":
         return Problem(self.file, self.line, self.id, reason, message)
 
@@ -53,6 +58,16 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True)
+class DescribedProblem(Problem):
+    """One whose row's labels could be read, so that `--where` can tell whether the row was wanted at all."""
+
+    labels: Mapping[str, Any] = field(hash=False)
+
+    def plain(self) -> Problem:
+        return Problem(self.file, self.line, self.id, self.reason, self.message)
 
 
 class BadRow(Exception):

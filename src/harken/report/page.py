@@ -20,12 +20,14 @@ from harken.audio.reading import AudioError, open_clip
 from harken.audio.resampling import resample
 from harken.audio.source import Source
 from harken.data.corpus import Corpus
+from harken.data.selection import as_number, as_text, spelling_in
 from harken.files import replacing
 from harken.scoring import Score, Transcript
 from harken.scoring.scores import METRIC_NAMES, Edits, Metric, count_edits, side_by_side, units
 from harken.text.normalizers import Normalizer
 
-_NUM_WORST, _NUM_CONFUSIONS, _NUM_SPEAKERS, _NUM_LEFT_OUT = 10, 15, 15, 20
+_NUM_WORST, _NUM_CONFUSIONS, _NUM_LEFT_OUT = 10, 15, 20
+_FEW_VALUES, _NUM_BANDS = 12, 5
 _AUDIO_SECONDS, _AUDIO_RATE = 40, 16000
 _DURATION_EDGES = 1, 2, 4, 8, 16, 32
 _CURVES = {
@@ -79,7 +81,6 @@ def write_report(
         charts=_charts_of(run.metrics) if run else [],
         left_out=_left_out(run.left_out) if run else {},
         settings=settings,
-        most_speakers=_NUM_SPEAKERS,
         most_left_out=_NUM_LEFT_OUT,
         audio_seconds=_AUDIO_SECONDS,
     )
@@ -96,7 +97,7 @@ def _analyse(scored: ScoredSet, normalizer: Normalizer) -> dict[str, Any]:
         "name": scored.name,
         "score": scored.score,
         "rate_name": METRIC_NAMES[scored.score.metric],
-        "speakers": by_speaker(differences),
+        "fields": by_field(differences, scored.score.by),
         "durations": by_duration(differences),
         "confusions": confusions(differences).most_common(_NUM_CONFUSIONS),
         "worst": [(differences[at], _playable(scored.corpus[at].source)) for at in worst[:_NUM_WORST]],
@@ -151,10 +152,34 @@ class Group:
     edits: Edits
 
 
-def by_speaker(differences: Sequence[Difference]) -> list[Group]:
-    """Worst first."""
-    named = ((row.transcript.speaker, row) for row in differences if row.transcript.speaker)
-    return sorted(_groups(named), key=lambda group: -group.edits.rate)
+def by_field(differences: Sequence[Difference], asked: Iterable[str] = ()) -> dict[str, list[Group]]:
+    """Every value of each field, worst first. Unless the field was `asked` for, many numbers are banded."""
+    labels = [row.transcript.labels for row in differences]
+    names = dict.fromkeys(["speaker", "language", *(name for row in labels for name in row)])
+    whole, tables = {"speaker", *(spelling_in(names, name) for name in asked)}, {}
+    for name in names:
+        values = [as_text(row.get(name)) for row in labels]
+        distinct = set(values) - {""}
+        are_many = len(distinct) > _FEW_VALUES and name not in whole
+        if are_many and all(as_number(value) is not None for value in distinct):
+            tables[name] = _by_band(values, differences)
+        # A value for nearly every row, such as a sentence's id, groups nothing.
+        elif distinct and not (are_many and len(distinct) > 0.9 * sum(map(bool, values))):
+            groups = _groups(zip(values, differences, strict=True))
+            tables[name] = sorted(groups, key=lambda group: -group.edits.rate)
+    return tables
+
+
+def _by_band(values: Sequence[str], differences: Sequence[Difference]) -> list[Group]:
+    """Bands with about as many rows each, in rising order."""
+    numbers = np.array(list(map(as_number, values)), float)  # NaN where there is no value.
+    edges = np.unique(np.nanquantile(numbers, np.linspace(0, 1, _NUM_BANDS + 1)[1:], method="lower"))
+    bands, named = np.searchsorted(edges, numbers), []
+    for band in np.unique(bands):
+        inside = numbers[bands == band]
+        name = f"{inside.min():g} to {inside.max():g}" if band < len(edges) else ""
+        named += [(name, differences[row]) for row in np.flatnonzero(bands == band)]
+    return _groups(named)
 
 
 def by_duration(differences: Sequence[Difference]) -> list[Group]:

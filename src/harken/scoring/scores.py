@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
+from harken.data.selection import as_text, spelling_in, value_of
 from harken.errors import HarkenError, suggest
 from harken.scoring.transcripts import Transcript
 from harken.text.normalizers import Normalizer
@@ -178,12 +179,13 @@ class Score:
         )
 
 
-def group_fields(by: str | Sequence[str]) -> list[str]:
-    """The fields that `by` names, in a list or with commas between them."""
+def group_fields(by: str | Sequence[str], others: Iterable[str] = ()) -> list[str]:
+    """The fields that `by` names, in a list or with commas between them. `others` are those the rows have."""
     fields = [field.strip() for field in (by.split(",") if isinstance(by, str) else by)]
+    known = {*_GROUP_FIELDS, *others} if fields else set()
     for field in fields:
-        if field not in _GROUP_FIELDS:
-            raise HarkenError(f"Scores cannot be grouped by '{field}'. {suggest(field, _GROUP_FIELDS)}")
+        if not spelling_in(known, field):
+            raise HarkenError(f"Scores cannot be grouped by '{field}'. {suggest(field, known)}")
     return fields
 
 
@@ -192,6 +194,7 @@ def score(transcripts: Sequence[Transcript], normalizer: Normalizer, by: Sequenc
     if not transcripts:
         raise HarkenError("There are no utterances to score. Give at least one.")
     require_alignable(transcripts)
+    fields = group_fields(by, (name for row in transcripts for name in row.fields))
     references = [normalizer(transcript.reference) for transcript in transcripts]
     metric = metric_of(references)
     words = characters = mixed = Edits()
@@ -219,14 +222,14 @@ def score(transcripts: Sequence[Transcript], normalizer: Normalizer, by: Sequenc
         interval_by=word_blocks.unit,
         normalizer=normalizer.label,
         flagged=dict(sorted(Counter(flag for row in transcripts for flag in row.flags).items())),
-        by={field: _score_groups(transcripts, normalizer, field) for field in group_fields(by)},
+        by={field: _score_groups(transcripts, normalizer, field) for field in fields},
     )
 
 
 def _score_groups(transcripts: Sequence[Transcript], normalizer: Normalizer, field: str) -> dict[str, Score]:
     groups = defaultdict(list)
     for transcript in transcripts:
-        groups[getattr(transcript, field) or ""].append(transcript)
+        groups[as_text(value_of(transcript.labels, field))].append(transcript)
     return {value: score(groups[value], normalizer) for value in sorted(groups)}
 
 

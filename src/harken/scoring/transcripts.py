@@ -4,19 +4,20 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from harken.data.formats.delimited import DELIMITERS, names_in, read_cells
 from harken.data.formats.fields import fold, listed, roles_of
 from harken.data.formats.jsonl import Objects, is_json, read_objects
-from harken.data.formats.values import label, transcript_text
+from harken.data.formats.values import label, other_fields, transcript_text
 from harken.data.manifest import is_guarded, unguarded
-from harken.data.reading import File
-from harken.data.utterance import BadRow, shown
+from harken.data.reading import File, Selection
+from harken.data.selection import select
+from harken.data.utterance import BadRow, Utterance, shown
 from harken.errors import HarkenError
 from harken.files import replacing
 from harken.textfiles import read_lines, read_text
@@ -49,13 +50,26 @@ class Transcript:
     flags: tuple[str, ...] = ()
     """What the search noticed: `capped`, `looping`; or `missing`, if there is no hypothesis."""
     language: str | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row's other fields."""
+
+    @classmethod
+    def of(cls, row: Utterance, hypothesis: str, flags: tuple[str, ...] = ()) -> Self:
+        return cls(row.id, row.text, hypothesis, row.speaker, flags, row.language, row.fields)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What rows are chosen and grouped by."""
+        return {**self.fields, "speaker": self.speaker, "language": self.language}
 
 
 def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
     # Half of a UTF-16 pair has no UTF-8 form, and `backslashreplace` gives just its JSON escape.
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for transcript in transcripts:
-            row = {name: value for name, value in asdict(transcript).items() if value not in (None, ())}
+            others = (row := asdict(transcript)).pop("fields")
+            row |= {name: value for name, value in others.items() if name not in row}
+            row = {name: value for name, value in row.items() if value not in (None, ())}
             stream.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
@@ -78,7 +92,18 @@ def read_transcripts(path: Path, references: Path | None = None) -> list[Transcr
         )
     absent = Transcript("", "", "", flags=("missing",))
     pairs = ((row, heard.get(key, absent)) for key, row in said.items())
-    return [replace(row, hypothesis=other.hypothesis, flags=other.flags) for row, other in pairs]
+    return [
+        replace(row, hypothesis=other.hypothesis, flags=other.flags, fields={**other.fields, **row.fields})
+        for row, other in pairs
+    ]
+
+
+def select_transcripts(rows: Iterable[Transcript], selection: Selection, name: str) -> list[Transcript]:
+    def labels_of(row: Transcript, wanted: str) -> dict[str, Any]:
+        texts = {"text": row.reference, "reference": row.reference, "hypothesis": row.hypothesis}
+        return row.labels | texts | {"id": row.id}
+
+    return list(select(rows, selection, labels_of, name))
 
 
 def _read(path: Path, *texts: str) -> dict[str, Transcript]:
@@ -119,11 +144,11 @@ def _parse(row: dict[str, Any] | BadRow, texts: tuple[str, ...], fallback_id: st
     if isinstance(row, BadRow):
         raise row
     roles = _roles_of(tuple(row), texts)
-    for field in texts:
-        if field not in roles:
+    for text in texts:
+        if text not in roles:
             raise BadRow(
                 "missing_field",
-                f"The row has no '{field}', only {shown(list(row))}. Add it; an empty text is \"\".",
+                f"The row has no '{text}', only {shown(list(row))}. Add it; an empty text is \"\".",
             )
     values = {role: row[name] for role, name in roles.items()}
     # Rows that are joined to another file's cannot go by their places.
@@ -136,6 +161,7 @@ def _parse(row: dict[str, Any] | BadRow, texts: tuple[str, ...], fallback_id: st
         row.get("flags"),
         values.get("language"),
     )  # Another system may mean other things by them.
+    used = {"", "flags", *(roles.get(role) for role in ("id", "speaker", "language", *texts))}
     return Transcript(
         id or fallback_id,
         reference,
@@ -143,6 +169,7 @@ def _parse(row: dict[str, Any] | BadRow, texts: tuple[str, ...], fallback_id: st
         speaker=label(values.get("speaker"), "speaker"),
         flags=tuple(flag for flag in _FLAGS if isinstance(flags, list) and flag in flags),
         language=(language or None) if isinstance(language, str) else None,
+        fields=other_fields({name: value for name, value in row.items() if name not in used}),
     )
 
 

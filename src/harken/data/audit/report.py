@@ -58,6 +58,7 @@ class Summary:
         self.feature_dim = corpus.feature_dim
         self.speakers = len(corpus.speakers)
         self.without_speaker = int(np.count_nonzero(corpus.speaker_codes < 0))
+        self.fields = corpus.field_counts
         self.characters = _count_characters(corpus)
         self.characters_per_second = Spread.of(speed[speed > 0])  # Of the rows that have a transcript.
 
@@ -169,6 +170,7 @@ def _describe(summary: Summary) -> Iterator[str]:
         "channels": ", ".join(f"{channels} ({count:,})" for channels, count in summary.channels.items()),
         "features": f"{summary.feature_dim} wide" if summary.feature_dim else "",
         "speakers": f"{summary.speakers:,}{unknown}" if summary.speakers else "not given",
+        "other fields": examples((f"{name} ({count:,})" for name, count in summary.fields.items()), 30),
         "characters a second": _spread(summary.characters_per_second),
         "characters": _alphabet(summary.characters),
     }

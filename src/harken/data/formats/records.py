@@ -58,7 +58,7 @@ class RecordReader:
             text = self._text(record, roles.get("text"))
             prompt = values.prompt(record[name], name) if (name := roles.get("prompt")) else None
         except BadRow as fault:
-            return fault.at(self._file, line, id)
+            return self._reading.described(fault.at(self._file, line, id), _labels(record))
         shape = names, start is None, source.duration is None
         if len(self._first_sources) < _ROWS_INSPECTED or shape not in self._shapes:
             self._shapes.add(shape)
@@ -139,10 +139,11 @@ class RecordReader:
 
     def _note_split(self, split: object) -> None:
         self._first_split = self._first_split or split
-        if split and split != self._first_split:
+        is_chosen = any(fold(condition).startswith("split") for condition in self._reading.options.where)
+        if split and split != self._first_split and not is_chosen:
             self._note(
                 "it has rows of several splits, and all are read: its 'split' field selects nothing. "
-                "To keep them apart, give each split a file."
+                "Give each split a file, or choose one with --where 'split == train' (data.where)."
             )
 
     def _note(self, message: str) -> None:
@@ -164,6 +165,14 @@ def _rising_pair(numbers: dict[str, str]) -> list[str]:
 
 def _label(record: Record, name: str | None) -> str | None:
     return name and values.label(record[name], name)
+
+
+def _labels(record: Record) -> dict[str, Any]:
+    """Those of an unusable row."""
+    roles = roles_of(tuple(record))
+    named = {name: role for role, name in roles.items() if role in ("speaker", "language", "prompt")}
+    named |= {name: name for name in fields.other_names(tuple(record))}
+    return values.other_fields({role: record[name] for name, role in named.items()})
 
 
 def _written_source(record: Record, roles: dict[str, str]) -> Source:

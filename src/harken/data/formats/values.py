@@ -76,17 +76,17 @@ def seconds(value: object, field: str, *, decimal_comma: bool = False) -> float 
     """`decimal_comma` says that `1,234` is known not to be a thousand and more."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
-    readings = _readings(str(value))
-    if len(readings) > 1 and not decimal_comma:
-        either = " or ".join(f"{number:g}" for number in sorted(readings))
+    numbers = readings(str(value))
+    if len(numbers) > 1 and not decimal_comma:
+        either = " or ".join(f"{number:g}" for number in sorted(numbers))
         raise BadRow("bad_number", f"'{field}' is '{value}', which may mean {either}. Write one of those.")
-    if readings and 0 <= min(readings) < math.inf:
-        return min(readings)
+    if numbers and 0 <= min(numbers) < math.inf:
+        return min(numbers)
     rule = "must be seconds, 0 or more. Write a number such as 4.25"
     raise BadRow("bad_number", f"'{field}' is {_described(value)}, but {rule}.")
 
 
-def _readings(text: str) -> set[float]:
+def readings(text: str) -> set[float]:
     """What a time may mean: as Python writes it, on a clock, or with a decimal point or a decimal comma."""
     with suppress(ValueError):
         return {float(text)}
@@ -94,11 +94,11 @@ def _readings(text: str) -> set[float]:
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, rest = clock.groups("0")
         return {3600 * int(hours) + 60 * int(minutes) + float(rest.replace(",", "."))}
-    readings = set()
+    numbers = set()
     for locale, mark in (("en", ","), ("de", ".")):
         with suppress(ValueError, ArithmeticError):
-            readings.add(float(parse_decimal(_SPACE_BETWEEN_GROUPS.sub(mark, text), locale, strict=True)))
-    return readings
+            numbers.add(float(parse_decimal(_SPACE_BETWEEN_GROUPS.sub(mark, text), locale, strict=True)))
+    return numbers
 
 
 def span(start: float, end: float, stated: float | None = None) -> float:
