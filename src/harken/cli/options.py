@@ -11,6 +11,20 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading a corpus")
     add_selection_options(group)
     group.add_argument(
+        "--tier",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the tier of TextGrid or ELAN files to read, or the language of subtitles; may be repeated",
+    )
+    group.add_argument(
+        "--segment-seconds",
+        type=float,
+        default=ReadOptions().segment_seconds,
+        metavar="S",
+        help="join the cues of timed text up to this length (default %(default)g); 0 keeps them apart",
+    )
+    group.add_argument(
         "--remap",
         action="append",
         default=[],

@@ -14,7 +14,8 @@ from harken.console import progress_bar
 from harken.data.formats import is_manifest_name, may_be_manifest, read_file
 from harken.data.formats.kaldi import read_kaldi
 from harken.data.formats.lhotse import has_better_view
-from harken.data.formats.sidecar import has_transcripts, read_tree
+from harken.data.formats.sidecar import has_timed_text, has_transcripts, read_tree
+from harken.data.formats.timed import SUFFIXES as TIMED_SUFFIXES
 from harken.data.listing import Listing, is_audio, stem_of, suffix_of, walk
 from harken.data.reading import Reading, ReadOptions, Rows
 from harken.data.selection import select_rows
@@ -33,7 +34,7 @@ _SPLIT_WORDS = {
 # Hugging Face's and LJSpeech's manifest, and the one of Common Voice's many that holds the checked clips.
 _MAIN_MANIFESTS = ("metadata", "validated")
 _SHARD_NUMBER = re.compile(r"(\d{4,}.*|\d+)(?=\.(parquet|tar)$)", re.IGNORECASE)
-_TEXT_SUFFIXES = (".txt", ".lab", ".phn", ".wrd", ".json", ".srt", ".vtt", ".md", ".textgrid")
+_TEXT_SUFFIXES = (".txt", ".lab", ".phn", ".wrd", ".json", ".md", *TIMED_SUFFIXES)
 # Any JSON file has rows without audio, but only a manifest has these problems.
 _OF_A_REAL_ROW = ("command_not_allowed", "remote_audio", "unsupported_audio", "bad_encoding", "bad_number")
 
@@ -74,7 +75,7 @@ def split_of(name: str) -> str | None:
 
 
 def is_corpus(path: Path) -> bool:
-    """False for an audio file, for a folder of nothing but audio, and for a path that does not exist."""
+    """False for an audio file, a path that does not exist, and a folder of audio, even with subtitles."""
     path = expand_home(path).absolute()
     if path.is_file():
         return is_manifest_name(path.name) or _lists_utterances(path)
@@ -151,7 +152,8 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
 
     listings = list(walk(listing.path))
     has_audio = any(below.audio_by_stem for below in listings)
-    if not any(map(has_transcripts, listings)) and (reading.need_text or not has_audio):
+    has_text = any(map(has_transcripts, listings)) or (has_audio and has_timed_text(listings))
+    if not has_text and (reading.need_text or not has_audio):
         raise _no_corpus(folder, [*wrappers, *listings], has_audio)
     _refuse_mixed_splits(listing.path, listings)
     if others := _passed_over(listings):
@@ -218,13 +220,17 @@ def _splits(listing: Listing, manifests: list[Path]) -> dict[str, Path]:
     named = {path: split for path in manifests if (split := split_of(path.name))}
     listed = set(named.values())
     for name in listing.folders:
-        if (split := split_of(name)) and split not in listed and is_corpus(listing.path / name):
+        if (split := split_of(name)) and split not in listed and _holds_text(listing.path / name):
             named[listing.path / name] = split
     kinds = list(named.values())
     if len(set(kinds)) < 2:
         return {}
     ordered = sorted(named.items(), key=lambda item: ("train", "dev", "test").index(item[1]))
     return {split if kinds.count(split) == 1 else path.name: path for path, split in ordered}
+
+
+def _holds_text(folder: Path) -> bool:
+    return is_corpus(folder) or has_timed_text(list(walk(folder)))
 
 
 def _main_manifest(listing: Listing, manifests: list[Path], reading: Reading) -> Path:
@@ -261,8 +267,8 @@ def _no_corpus(folder: Path, listings: list[Listing], has_audio: bool) -> Harken
     cause = f" {candidate} is not read as a manifest; name it to see why." if candidate else ""
     if has_audio:
         return HarkenError(
-            f"{folder} holds audio but no transcripts. Put a .txt of the same name beside each audio file, "
-            f"or add a metadata.csv with the columns file_name and text.{cause}"
+            f"{folder} holds audio but no transcripts. Put a .txt or subtitles of the same name beside each "
+            f"audio file, or add a metadata.csv with the columns file_name and text.{cause}"
         )
     return HarkenError(f"{folder} holds no audio and no manifest; docs/formats.md lists the formats.{cause}")
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PositiveInt, field_validator
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt, field_validator
 
 from harken.data.utterance import DescribedProblem, Problem, Utterance
 from harken.spec import Spec
@@ -41,6 +41,10 @@ class ReadOptions(Selection):
     """Whether the shell commands in a Kaldi or Lhotse corpus may run."""
     remap: Texts = ()
     """Path prefixes to replace, each as "OLD=NEW". The longest match wins."""
+    tier: Texts = ()
+    """Of timed text, the tiers or the subtitles' language that hold what was said. A name may have `*`."""
+    segment_seconds: NonNegativeFloat = 20.0
+    """The length up to which its cues are joined."""
 
     @field_validator("remap")
     @classmethod

@@ -2,11 +2,11 @@
 
 import bisect
 import logging
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import regex
@@ -15,24 +15,22 @@ import torch
 from harken.console import progress_bar
 from harken.data.manifest import ManifestLines
 from harken.data.reading import Reading
-from harken.data.utterance import Problem, Utterance
+from harken.data.utterance import Problem, Utterance, examples, shown
 from harken.decoding.alignment import align_with_fillers
 from harken.errors import HarkenError
 from harken.files import replacing, require_safe_output
 from harken.inference import letters
-from harken.inference.captions import cut_text, split_at_gaps
 from harken.inference.long_audio import LongAudio
 from harken.inference.recognizer import Recognizer
+from harken.inference.retiming import Cues, by_recording
+from harken.inference.segments import Interval, cut
 from harken.inference.transcription import Word, spans_by_character, timed_word
 from harken.nn.losses import frames_needed
 from harken.text.normalizers import fold_case_and_punctuation
-from harken.text.writing import collapse_spaces, is_unspaced, join_texts, separate_units
+from harken.text.writing import is_unspaced, join_texts, separate_units
 
 log = logging.getLogger(__name__)
 
-Interval = tuple[float, float]
-_PAUSE_SECONDS = 2.0
-_MARGIN_SECONDS = 0.4
 _MOST_UNPLACED_SECONDS = 3.0
 _LEAST_SEGMENT_SECONDS = 2.0
 _LEAST_SKIPPED_SECONDS = 0.1
@@ -48,6 +46,8 @@ class Alignment:
     error: str | None = None
     skipped: list[Interval] = field(default_factory=list)
     """The start and end of each stretch of speech that the transcript lacks."""
+    unheard: list[str] = field(default_factory=list)
+    """The cues of timed text that are not said, such as a translator's credit."""
 
 
 class Aligner:
@@ -72,18 +72,19 @@ class Aligner:
             raise HarkenError(f"--max-seconds must be at least {_LEAST_SEGMENT_SECONDS:g}, to hold a word.")
         with progress_bar("Reading the rows", None):
             rows = list(reading.rows)
+        clips = by_recording(rows)
         if out:
             require_safe_output(out, [*reading.depends_on, *(row.file for row in rows), *self._model_files])
         results, segments = [], list[tuple[Utterance, float]]()
         # Lines on the same terminal would tear the bar, and show the progress themselves.
-        with progress_bar("Aligning", len(rows), show=bool(out) or not on_row) as advance:
-            for row in rows:
+        with progress_bar("Aligning", len(clips), show=bool(out) or not on_row) as advance:
+            for row in clips:
                 try:
                     if isinstance(row, Problem):
                         raise HarkenError(row.message)
-                    words, skipped, seconds = self.align(self._input_format.blocks(row.source), row.text)
-                    results.append(Alignment(row.id, words, skipped=skipped))
-                    segments += cut(row, words, skipped, seconds, max_seconds) if out else ()
+                    result, parts = self._align_row(row, max_seconds)
+                    results.append(result)
+                    segments += parts if out else ()
                 except HarkenError as error:
                     results.append(Alignment(row.id, None, f"{row.file}:{row.line}: {error}"))
                 advance(1)
@@ -91,19 +92,40 @@ class Aligner:
                     on_row(results[-1])
         if missed := sum(end - start for result in results for start, end in result.skipped):
             log.warning(f"Skipped {missed:.1f} s of speech that the transcripts lack. --json says where.")
+        if unheard := [f"{result.id}: {shown(text)}" for result in results for text in result.unheard]:
+            log.warning(
+                f"Cues whose words the model does not hear are left out: {len(unheard):,}, such as "
+                f"{examples(unheard)}. --json lists them."
+            )
         if out and segments:
             manifest = ManifestLines(out)
             with replacing(out) as draft, draft.open("w", encoding="utf-8") as stream:
                 stream.writelines(manifest.line(segment, confidence=mean) for segment, mean in segments)
         return results
 
+    def _align_row(
+        self, row: Utterance | Cues, max_seconds: float
+    ) -> tuple[Alignment, Iterator[tuple[Utterance, float]]]:
+        if isinstance(row, Utterance):
+            words, skipped, seconds = self.align(self._input_format.blocks(row.source), row.text)
+            return Alignment(row.id, words, skipped=skipped), cut(row, words, skipped, seconds, max_seconds)
+        heard = self._hear(row.blocks(self._input_format))
+        words, skipped, seconds = self._place(row.words, heard)
+        if unheard := row.remove_unheard(words):  # They have taken frames from their neighbours.
+            words, skipped, seconds = self._place(row.words, heard)
+        words, skipped, seconds = row.on_its_clock(words, skipped, seconds)
+        result = Alignment(row.id, words, skipped=skipped, unheard=unheard)
+        return result, row.segments(words, skipped, seconds, max_seconds)
+
     def align(self, blocks: Iterable[np.ndarray], text: str) -> tuple[list[Word], list[Interval], float]:
         """The words, any speech that is not among them, and the seconds that the model heard."""
-        words = separate_units(text).split()
+        return self._place(separate_units(text).split(), self._hear(blocks))
+
+    def _place(self, words: list[str], heard: Any) -> tuple[list[Word], list[Interval], float]:
         spellings = [self._spell(word) for word in words]
         if words and not any(spellings):
             raise HarkenError("The model can write none of this text. Use one trained on its script.")
-        pieces, tokens, log_probs = self._hear(blocks, spellings)
+        pieces, tokens, log_probs = self._classes(heard, spellings)
         if frames_needed(tokens) > len(log_probs):
             raise HarkenError(
                 f"The text needs {frames_needed(tokens)} frames, but the audio gives {len(log_probs)}. "
@@ -131,13 +153,13 @@ class Aligner:
         other = [(self._frame_seconds * start, self._frame_seconds * stop) for start, stop in fillers]
         return timed, list(_between_words(other, timed, seconds)), seconds
 
-    def _hear(
-        self, blocks: Iterable[np.ndarray], spellings: list[str]
-    ) -> tuple[list[str], list[int], np.ndarray]:
+    def _hear(self, blocks: Iterable[np.ndarray]) -> Any:
+        return torch.cat(list(self._audio.log_probs(blocks))).numpy()
+
+    def _classes(self, heard: Any, spellings: list[str]) -> tuple[list[str], list[int], np.ndarray]:
         """The text as pieces and as classes, and the frames' log-probabilities of the classes."""
         tokens = self._tokenizer.encode(join_texts(spellings))
-        log_probs = torch.cat(list(self._audio.log_probs(blocks))).numpy()
-        return [self._tokenizer.pieces[token] for token in tokens], tokens, log_probs
+        return [self._tokenizer.pieces[token] for token in tokens], tokens, heard
 
     def _spell(self, word: str) -> str:
         """The nearest that the vocabulary comes, perhaps in another case and without punctuation."""
@@ -158,10 +180,11 @@ class LetterAligner(Aligner):
         self._alphabet = set(letters.letters_of(" ".join(self._tokenizer.pieces)))
         self._unspoken = []  # Its classes are letters, and not the model's pieces.
 
-    def _hear(
-        self, blocks: Iterable[np.ndarray], spellings: list[str]
-    ) -> tuple[list[str], list[int], np.ndarray]:
+    def _hear(self, blocks: Iterable[np.ndarray]) -> Any:
         (heard,) = self._recognizer.stream([blocks], self._audio.batch_seconds)
+        return heard
+
+    def _classes(self, heard: Any, spellings: list[str]) -> tuple[list[str], list[int], np.ndarray]:
         pieces = [piece for word in spellings if word for piece in (" " + word[0], *word[1:])]
         alphabet = sorted(set("".join(spellings)))
         tokens = [bisect.bisect_left(alphabet, piece[-1]) for piece in pieces]
@@ -199,27 +222,3 @@ def _between_words(other: Iterable[Interval], words: Sequence[Word], seconds: fl
             first, last = round(max(start, ends[after]), 3), round(min(end, starts[after]), 3)
             if last - first >= _LEAST_SKIPPED_SECONDS:
                 yield first, last
-
-
-def cut(
-    recording: Utterance, words: list[Word], skipped: list[Interval], seconds: float, max_seconds: float
-) -> Iterator[tuple[Utterance, float]]:
-    """Segments that hold every word once and nothing that was skipped, each with its mean confidence."""
-    breaks = {bisect.bisect(words, (start + end) / 2, key=lambda word: word.start) for start, end in skipped}
-    parts = [
-        slice(first + part.start, first + part.stop)
-        for first, last in pairwise(sorted({0, *breaks, len(words)}))
-        for part in split_at_gaps(words[first:last], max_seconds - 2 * _MARGIN_SECONDS, 10**9, _PAUSE_SECONDS)
-    ]
-    texts = map(collapse_spaces, cut_text(recording.text, words, parts))
-    for number, (part, text) in enumerate(zip(parts, texts, strict=True), 1):
-        first, last = words[part.start].start, words[part.stop - 1].end
-        # A segment's margin reaches at most halfway to any other speech.
-        earlier = [word.end for word in words[: part.start][-1:]] + [b for _, b in skipped if b <= first]
-        later = [word.start for word in words[part.stop :][:1]] + [a for a, _ in skipped if a >= last]
-        start = max(first - _MARGIN_SECONDS, 0.0, *((time + first) / 2 for time in earlier))
-        end = min(last + _MARGIN_SECONDS, seconds, *((time + last) / 2 for time in later))
-        offset = round((recording.source.offset or 0.0) + start, 3)
-        source = replace(recording.source, offset=offset, duration=round(end - start, 3))
-        segment = replace(recording, id=f"{recording.id}-{number:04d}", text=text, source=source)
-        yield segment, round(statistics.fmean(word.confidence for word in words[part]), 4)

@@ -8,7 +8,7 @@ from harken.data.reading import File, Reading, Rows
 from harken.errors import HarkenError
 from harken.textfiles import read_text
 
-from . import delimited, jsonl, kaldi, lhotse, librispeech, ljspeech, parquet, sphinx, tar, xlsx
+from . import delimited, jsonl, kaldi, lhotse, librispeech, ljspeech, parquet, sphinx, tar, timed, xlsx
 
 Reader = Callable[[File, Reading], Rows | None]
 """Returns None if the file is not of its format."""
@@ -34,6 +34,7 @@ def _refuse_binary(file: File, reading: Reading) -> None:
 
 FORMATS: dict[Reader, tuple[str, ...]] = {
     kaldi.read: (),
+    timed.read: (),
     sphinx.read: (".transcription",),
     librispeech.read: (librispeech.MLS_TRANSCRIPTS,),
     parquet.read: (".parquet",),

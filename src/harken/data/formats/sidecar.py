@@ -1,13 +1,17 @@
-"""Folders of audio with the text beside it: a `.txt` for each file, or LibriSpeech's for each chapter."""
+"""Folders of audio with the text beside it: a `.txt` for each file, or LibriSpeech's for each chapter.
+
+A recording that has neither may have timed text.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harken.audio.source import Source
 from harken.data.formats import values
 from harken.data.formats.fields import listed
 from harken.data.formats.librispeech import is_chapter, read_chapter
+from harken.data.formats.timed import TimedTexts, is_timed_text
 from harken.data.listing import Listing, composed, is_audio, stem_of, suffix_of
 from harken.data.reading import Reading, Rows
 from harken.data.utterance import BadRow, Problem, Utterance, shown
@@ -24,10 +28,28 @@ def has_transcripts(listing: Listing) -> bool:
     return any(is_chapter(name) or (is_audio(name) and _text_beside(name, names)) for name in listing.files)
 
 
-def read_tree(top: Path, listings: Iterable[Listing], reading: Reading) -> Rows:
+def has_timed_text(listings: Sequence[Listing]) -> bool:
+    return any(is_timed_text(name) for listing in listings for name in listing.files)
+
+
+def read_tree(top: Path, listings: Sequence[Listing], reading: Reading) -> Rows:
+    timed: set[Path] = set()
+    if reading.need_text and has_timed_text(listings):  # To be transcribed, a recording is taken whole.
+        transcribed = {path for listing in listings for path in _transcribed(listing)}
+        if transcribed:
+            reading.note(
+                "Recordings with a .txt or .lab are read whole, and any timed text of theirs is not. "
+                f"To read that, give a pattern such as '{top}/*.srt'."
+            )
+        if len(transcribed) < sum(len(listing.audio_by_stem) for listing in listings):
+            yield from (texts := TimedTexts(top, listings, reading)).read_all(transcribed)
+            timed = texts.used
     for listing in listings:
         reading.depends_on.append(listing.path)
-        names, done = _by_spelling(listing), set()
+        names = _by_spelling(listing)
+        done = {
+            stem for stem, name in listing.audio_by_stem.items() if timed and listing.path / name in timed
+        }
         for chapter in filter(is_chapter, listing.files):
             for row in read_chapter(listing.path / chapter, listing, reading):
                 done.add(composed(row.id or ""))
@@ -46,6 +68,12 @@ def read_tree(top: Path, listings: Iterable[Listing], reading: Reading) -> Rows:
         unused = [it for it in {*listing.files} - used if suffix_of(it) == ".txt" and not is_chapter(it)]
         if unused and any(texts.values()):  # A note and not a problem, since one may just be a README.
             reading.note(f"{listing.path}: text with no audio is not used: {listed(sorted(unused))}.")
+
+
+def _transcribed(listing: Listing) -> Iterator[Path]:
+    names, has_chapter = _by_spelling(listing), any(map(is_chapter, listing.files))
+    recordings = listing.audio_by_stem.values()
+    return (listing.path / name for name in recordings if has_chapter or _text_beside(name, names))
 
 
 def _by_spelling(listing: Listing) -> dict[str, str]:
@@ -67,7 +95,7 @@ def _row(top: Path, audio: Path, beside: str | None, is_timit: bool, reading: Re
             reading.depends_on.append(path)
             text = values.string(one_line(line for _, line in read_lines(path, strict=False)), "text")
         elif reading.need_text:
-            remedy = f"Write it in {audio.stem}.txt, or move the audio file away."
+            remedy = f"Write it in {audio.stem}.txt, add its subtitles, or move the audio file away."
             raise BadRow("missing_text", f"{shown(audio.name)} has no transcript. {remedy}")
     except BadRow as fault:
         return fault.at(path, 1, id)

@@ -1,0 +1,122 @@
+"""SRT and WebVTT: the words that are said, without styles, sounds, names or rolling captions' repeats."""
+
+import html
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import regex
+import srt
+import webvtt
+
+from harken.data.formats.timed.cues import Cue, in_order
+from harken.errors import HarkenError
+from harken.text.writing import collapse_spaces, join_texts
+from harken.textfiles import read_lines
+
+_TIMES = re.compile(r"\s*\S*\d\s*-+ ?>\s*\d+:|\s*\d+:\d.*-+ ?>")
+_VOICE = re.compile(r"<v(?:\.\S+)?\s+([^>]+)>")
+_STYLE = re.compile(r"<rt>.*?</rt>|</?[A-Za-z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}|[\u200e\u200f]")
+_BREAK = re.compile(r"<br\s*/?>|\\N", re.IGNORECASE)
+# Round brackets also hold what is said aside, so they go only with capitals or a whole line inside.
+_SOUND = regex.compile(
+    r"\[[^\[\]]*\]|【[^【】]*】|\(\p{Lu}{2}[^\p{Ll}()]*\)|^[-–—\s]*[(（][^()（）]*[)）]\s*$|[♩-♬]|^# | #$",
+    regex.M,
+)
+_TURN = re.compile(r"\s*(>>+|[-–—](?![\d-]))\s*")
+_NAME = regex.compile(r"(\p{Lu}[\p{L}\p{M}.'’-]*(?: [\p{Lu}\d#][\p{L}\p{M}\d.'’-]*){0,3})\s*:(?:\s+|$)")
+
+
+def read_srt(path: Path) -> list[Cue]:
+    text, lines = _text_and_cue_lines(path)
+    try:
+        found = [(it.start.total_seconds(), it.end.total_seconds(), it.content) for it in srt.parse(text)]
+    except (srt.SRTParseError, srt.TimestampParseError, OverflowError) as error:
+        line = text.count("\n", 0, getattr(error, "expected_start", 0)) + 1
+        raise _malformed(path, line, "00:01:02,500 --> 00:01:04,000") from None
+    if len(found) != len(lines):
+        swallowed = (at for at, (*_, said) in zip(lines[1:], found, strict=False) if _has_times(said))
+        raise _malformed(path, next(swallowed, 1), "00:01:02,500 --> 00:01:04,000")
+    return _spoken([Cue(*cue, line) for cue, line in zip(found, lines, strict=True)])
+
+
+def read_vtt(path: Path) -> list[Cue]:
+    text, lines = _text_and_cue_lines(path)
+    if not text.lstrip().startswith("WEBVTT"):
+        raise HarkenError(f"{path} does not start with WEBVTT. Add that line, or if it is SRT, rename it.")
+    try:
+        captions = webvtt.from_string(text.lstrip()).captions
+    except webvtt.errors.MalformedCaptionError:
+        captions = []
+    if len(captions) != len(lines):  # The format has a player skip such a cue in silence.
+        rows = text.split("\n")
+        odd = (at for at in lines if not re.match(r"\s*[\d:]+\.\d+\s*-->\s*[\d:]+\.\d", rows[at - 1]))
+        raise _malformed(path, next(odd, 1), "00:01:02.500 --> 00:01:04.000")
+    found = [(_seconds(it.start_time), _seconds(it.end_time), it.raw_text) for it in captions]
+    return _spoken([Cue(*cue, line) for cue, line in zip(found, lines, strict=True)])
+
+
+def _text_and_cue_lines(path: Path) -> tuple[str, list[int]]:
+    lines = list(read_lines(path, keep_blank=True))
+    return "".join(f"{line}\n" for _, line in lines), [at for at, line in lines if _TIMES.match(line)]
+
+
+def _has_times(text: str) -> bool:
+    return any(map(_TIMES.match, text.split("\n")))
+
+
+def _seconds(time: webvtt.models.Timestamp) -> float:
+    return float(3600 * time.hours + 60 * time.minutes + time.seconds + time.milliseconds / 1000)
+
+
+def _malformed(path: Path, line: int, example: str) -> HarkenError:
+    return HarkenError(f"{path}:{line}: this is no cue. Each starts with a line of times, as in {example}.")
+
+
+def _spoken(cues: Sequence[Cue]) -> list[Cue]:
+    cues = in_order(cues)
+    texts = _unrolled([_lines(cue.text) for cue in cues])
+    # Meeting software names the speaker of every cue. Elsewhere only a name in capitals is surely one.
+    all_named = sum(bool(_NAME.match(lines[0])) for lines in texts if lines) > max(1, 0.8 * len(texts))
+    spoken = []
+    for cue, lines in zip(cues, texts, strict=True):
+        speakers: list[str | None] = [html.unescape(name).strip() for name in _VOICE.findall(cue.text)]
+        said: list[str] = []
+        for line in lines or ():
+            if turn := _TURN.match(line):
+                line = line[turn.end() :]
+            if (name := _NAME.match(line)) and (name[1].isupper() or (all_named and not said)):
+                line = line[name.end() :]
+                speakers += [None, name[1]] if said and not speakers else [name[1]]
+            elif turn and said:
+                speakers.append(None)
+            said.append(collapse_spaces(line.replace(">>", " ")))
+        if lines is not None:
+            speaker = speakers[0] if len(set(speakers)) == 1 else None
+            spoken.append(replace(cue, text=join_texts(said), speaker=speaker))
+    return [*map(_until, spoken, spoken[1:]), *spoken[-1:]]
+
+
+def _lines(marked: str) -> list[str]:
+    plain = _SOUND.sub(" ", html.unescape(_STYLE.sub("", _BREAK.sub("\n", marked))))
+    return list(filter(None, map(collapse_spaces, plain.split("\n"))))
+
+
+def _unrolled(texts: Sequence[list[str]]) -> list[list[str] | None]:
+    """Live and automatic captions show each line again above the next. None for a cue with nothing new."""
+    shared = [
+        max(count for count in range(len(lines) + 1) if not count or before[-count:] == lines[:count])
+        for before, lines in pairwise([[], *texts])
+    ]
+    rolls = [0 < count < len(lines) for count, lines in zip(shared, texts, strict=True)]
+    if sum(rolls) < max(1, len(texts) / 5):
+        return list(texts)
+    return [lines[count:] or (None if lines else []) for count, lines in zip(shared, texts, strict=True)]
+
+
+def _until(cue: Cue, following: Cue) -> Cue:
+    """A cue often stays on the screen after the next has come."""
+    lingers = cue.speaker == following.speaker and cue.start < following.start < cue.end <= following.end
+    return replace(cue, end=following.start) if lingers and following.has_words else cue

@@ -1,0 +1,52 @@
+"""Loose subtitles, mended by alignment."""
+
+import numpy as np
+import pytest
+import soundfile
+from small import read_jsonl
+from tones import reader, speech
+
+import harken
+
+
+def clock(seconds):
+    return f"{int(seconds // 60):02}:{seconds % 60:06.3f}"
+
+
+@pytest.mark.parametrize(("lead", "offset"), [(0, 1), (100, -20)])
+def test_segments_hold_exactly_their_words_and_one_speaker(tmp_path, lead, offset):
+    samples, words = speech(120)
+    soundfile.write(tmp_path / "talk.wav", np.r_[np.zeros(16000 * lead), samples], 16000)
+    random, lines, speakers = np.random.default_rng(0), ["WEBVTT"], {}
+    for number in sorted(set(range(20)) - {0, 7, 8, 13}):
+        said, shift = words[6 * number : 6 * number + 6], lead + offset + random.uniform(-1, 1)
+        speakers |= dict.fromkeys(said, name := ("Ann", "Bo")[number // 3 % 2])
+        text = " ".join(word.lower() for word, *_ in said)
+        lines.append(f"{clock(said[0][1] + shift)} --> {clock(said[-1][2] + shift)}\n<v {name}>{text}")
+    (tmp_path / "talk.vtt").write_text("\n\n".join(lines))
+
+    (result,) = harken.align(reader(), tmp_path, segments=tmp_path / "out.jsonl", max_seconds=6)
+    assert result.id == "talk.wav"
+    np.testing.assert_allclose(
+        [word.start - lead for word in result.words], [w[1] for w in speakers], atol=1e-3
+    )
+    segments, found = read_jsonl(tmp_path / "out.jsonl"), []
+    for row in segments:
+        start = row["offset"] - lead
+        found += (inside := [word for word in words if start < word[2] and word[1] < start + row["duration"]])
+        assert row["text"].upper().split() == [word for word, *_ in inside]
+        assert {speakers[word] for word in inside} == {row["speaker"]}
+    assert found == list(speakers)
+    assert len({row["id"] for row in segments}) == len(segments)
+
+
+def test_a_cue_that_is_not_said_is_left_out_and_named(tmp_path, caplog):
+    samples, words = speech(12, pauses=False)
+    soundfile.write(tmp_path / "talk.wav", np.r_[samples, np.zeros(48000)], 16000)
+    texts = [*(" ".join(word for word, *_ in words[at : at + 4]) for at in (0, 4, 8)), "cab cab"]
+    cues = (f"{clock(at)} --> {clock(at + 1)}\n{text}" for at, text in enumerate(texts))
+    (tmp_path / "talk.vtt").write_text("\n\n".join(["WEBVTT", *cues]))
+    (result,) = harken.align(reader(), tmp_path, segments=tmp_path / "out.jsonl")
+    assert result.unheard == ["cab cab"]
+    assert "talk.wav: 'cab cab'" in caplog.text
+    assert [row["text"] for row in read_jsonl(tmp_path / "out.jsonl")] == [" ".join(texts[:3])]
