@@ -47,9 +47,9 @@ def test_each_group_is_scored_on_its_own_rows(trained, corpus, tmp_path):
     assert groups["ann"].cer == pytest.approx(100 * expected)
 
 
-def test_an_unknown_field_is_refused_before_any_work():
+def test_an_unknown_field_is_refused_before_any_work(corpus):
     with pytest.raises(harken.HarkenError, match=r"grouped by 'accent'.*language, speaker"):
-        harken.evaluate("no/model", "no.jsonl", by=["accent"])
+        harken.evaluate("no/model", corpus, by=["accent"])
 
 
 def test_rows_in_memory_score_as_their_files_do(trained, corpus):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from harken.config.resolution import Recipe
     from harken.data.audit.report import Report
     from harken.data.memory import Data
+    from harken.data.reading import ReadOptions
     from harken.inference.aligning import Alignment
     from harken.inference.recognizer import Recognizer
     from harken.scoring import Score
@@ -98,6 +99,10 @@ def evaluate(
     out: StrPath | None = None,
     normalizer: str = "default",
     replacements: StrPath | None = None,
+    where: str | Sequence[str] = (),
+    limit: int | None = None,
+    tier: str | Sequence[str] = (),
+    segment_seconds: float = 20.0,
     remap: Sequence[str] = (),
     allow_commands: bool = False,
     batch_seconds: float = 120.0,
@@ -106,22 +111,23 @@ def evaluate(
 ) -> Score:
     """Decode every row of a corpus and score the result, also for each value of the fields `by`.
 
-    `out` is a folder for the transcripts, the score and a report. `search` is as for `load`.
+    `out` is a folder for the transcripts, the score and a report. `search` is as for `load`. Here and in
+    `check` and `align`, `where` has conditions such as `"duration < 10"`, and `limit` takes the first rows.
     """
     from harken.data.loading.clips import Clips
     from harken.data.memory import as_path
-    from harken.data.reading import ReadOptions
     from harken.data.sets import read_test_set
     from harken.inference.evaluation import decode_corpus, normalizer_for, prepare_folder, write_evaluation
     from harken.report import ScoredSet
     from harken.scoring import group_fields, score
     from harken.text.normalizers import Normalizer
 
-    fields = group_fields(by)
     out, replacements = _optional_path(out), _optional_path(replacements)
     normalize = Normalizer.named(normalizer, replacements)
-    recognizer, path = _recognizer(model, device, **search), as_path(data)
-    corpus = read_test_set(path, ReadOptions.parse({"remap": remap, "allow_commands": allow_commands}))
+    options = _read_options(where, limit, tier, segment_seconds, remap, allow_commands)
+    corpus = read_test_set(path := as_path(data), options)
+    fields = group_fields(by, corpus.field_counts)
+    recognizer = _recognizer(model, device, **search)
     if out:
         manifests = corpus.column("file").unique().to_pylist()
         prepare_folder(out, [path, *manifests, *recognizer.files, replacements])
@@ -142,6 +148,10 @@ def check(
     overrides: Overrides = (),
     config_dir: StrPath | None = None,
     quick: bool = False,
+    where: str | Sequence[str] = (),
+    limit: int | None = None,
+    tier: str | Sequence[str] = (),
+    segment_seconds: float = 20.0,
     remap: Sequence[str] = (),
     allow_commands: bool = False,
 ) -> Report:
@@ -151,10 +161,9 @@ def check(
     """
     from harken.data.audit.report import Report, audit_sets
     from harken.data.memory import as_path
-    from harken.data.reading import ReadOptions
 
     paths = [as_path(corpus) for corpus in (data, *more_data)]
-    options = ReadOptions.parse({"remap": remap, "allow_commands": allow_commands})
+    options = _read_options(where, limit, tier, segment_seconds, remap, allow_commands)
     if recipe:
         from harken.training.recipe_check import check_for_recipe
 
@@ -172,6 +181,10 @@ def align(
     segments: StrPath | None = None,
     max_seconds: float = 20.0,
     on_row: Callable[[Alignment], None] | None = None,
+    where: str | Sequence[str] = (),
+    limit: int | None = None,
+    tier: str | Sequence[str] = (),
+    segment_seconds: float = 20.0,
     remap: Sequence[str] = (),
     allow_commands: bool = False,
     batch_seconds: float = 120.0,
@@ -184,10 +197,9 @@ def align(
     """
     from harken.data import discovery
     from harken.data.memory import as_path
-    from harken.data.reading import ReadOptions
     from harken.inference.aligning import aligner_for
 
-    options = ReadOptions.parse({"remap": remap, "allow_commands": allow_commands})
+    options = _read_options(where, limit, tier, segment_seconds, remap, allow_commands)
     reading = discovery.read(as_path(data), options)
     aligner = aligner_for(_recognizer(model, device, timestamps=True), batch_seconds)
     return aligner.align_rows(reading, _optional_path(segments), max_seconds, on_row)
@@ -218,6 +230,13 @@ def _as_paths(data: Any, name: str) -> Any:
     if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
         return [as_path(each, f"{name}{number}") for number, each in enumerate(data, 1)]
     return as_path(data, name)
+
+
+def _read_options(*values: Any) -> ReadOptions:
+    from harken.data.reading import ReadOptions
+
+    names = "where", "limit", "tier", "segment_seconds", "remap", "allow_commands"
+    return ReadOptions.parse(dict(zip(names, values, strict=True)))
 
 
 def _optional_path(given: StrPath | None) -> Path | None:

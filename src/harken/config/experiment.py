@@ -17,6 +17,7 @@ from pydantic import (
 
 from harken.config.schedule import ScheduleSpec
 from harken.data.loading.augmentation import AugmentSpec
+from harken.data.reading import Texts
 from harken.data.spec import DataSpec
 from harken.decoding.search import Search
 from harken.files import expand_home
@@ -119,6 +120,8 @@ class ValidationSpec(Spec):
     """Unset, it is a tenth of the main stage, kept between 50 and 2,000 steps."""
     normalizer: Normalizer = Normalizer(name="default")
     """For scoring the dev and test sets."""
+    by: Texts = ()
+    """Fields for each of whose values the final dev and test scores are also given."""
     search: Search = Search()
 
     def interval(self, max_steps: int) -> int:

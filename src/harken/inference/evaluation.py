@@ -63,10 +63,7 @@ def decode_corpus(
         log.warning(
             f"Clips that can no longer be read count as missing ({len(lines):,}):{''.join(lines[:5])}"
         )
-    return [
-        Transcript(row.id, row.text, results[index][0], row.speaker, results[index][1], row.language)
-        for index, row in enumerate(corpus)
-    ]
+    return [Transcript.of(row, *results[index]) for index, row in enumerate(corpus)]
 
 
 def read_or_empty(clips: Clips, rows: Iterable[int], faults: dict[int, str]) -> Iterator[np.ndarray]:

@@ -23,7 +23,8 @@ from harken.data import discovery
 from harken.data.listing import is_audio, walk
 from harken.data.loading.clips import InputFormat, file_source
 from harken.data.manifest import TRANSCRIPT_COLUMNS, ManifestLines, guarded
-from harken.data.reading import ReadOptions
+from harken.data.reading import Reading, ReadOptions
+from harken.data.selection import select_rows
 from harken.data.utterance import Problem, Utterance, examples
 from harken.errors import HarkenError
 from harken.files import AUDIO_SUFFIXES, expand_home, naming, replacing, require_safe_output
@@ -80,7 +81,8 @@ def expand(names: Sequence[str], options: ReadOptions) -> tuple[list[Input], lis
             listed = {os.path.normpath(item.source.path) for item in rows if item.source}
             below = walk(path.absolute()) if path.is_dir() else ()
             recordings = [each.path / file for each in below for file in each.files if is_audio(file)]
-            if unlisted := [file for file in recordings if os.path.normpath(file) not in listed]:
+            unlisted = [file for file in recordings if os.path.normpath(file) not in listed]
+            if unlisted and not (options.where or options.limit):
                 log.warning(
                     f"{name} is a corpus, and recordings that its rows do not name are passed over: "
                     f"{len(unlisted):,}, such as {examples(map(str, unlisted))}. To read one, give its path."
@@ -94,7 +96,11 @@ def expand(names: Sequence[str], options: ReadOptions) -> tuple[list[Input], lis
             inputs += [Input(str(file), file_source(file)) for file in recordings]
         else:
             raise HarkenError(f"{name} holds no file with the suffix of a recording. Name the files.")
-    return inputs, files
+    if options.where:
+        plain = (Utterance(it.name, "", it.source, it.name, 1) for it in inputs if it.source and not it.row)
+        chosen = {row.id for row in select_rows(plain, Reading(options, warn=True), "the audio files")}
+        inputs = [item for item in inputs if item.row or not item.source or item.name in chosen]
+    return inputs[: options.limit], files
 
 
 def _from_row(row: Utterance | Problem) -> Input:

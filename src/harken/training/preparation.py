@@ -28,6 +28,7 @@ from harken.errors import HarkenError
 from harken.files import replacing
 from harken.inference.model_folder import SavedModel
 from harken.models import SpeechFacts
+from harken.scoring import group_fields
 from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import Tokenizer, load_tokenizer
 from harken.training.runs.folder import RunFolder
@@ -90,6 +91,8 @@ def fit_to_corpus(experiment: Experiment, corpus: Corpus) -> tuple[SavedModel, S
 
 def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, writes: bool = True) -> Prepared:
     """Without a folder nothing is kept, and each rank does all the work."""
+    for parts in filter(None, (sets.dev, sets.test)) if experiment.validation.by else ():
+        group_fields(experiment.validation.by, join(parts).field_counts)  # Now, and not after training.
     corpus = join(sets.train)
     key = (folder and folder.recall("preparation")) or _preparation_name(experiment, corpus)
     if folder:

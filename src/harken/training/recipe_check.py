@@ -26,9 +26,8 @@ def check_for_recipe(
     """Audit the corpora, and make problems of the rows that the recipe would leave out."""
     recipe = compose_recipe([f"recipe={name}", *as_overrides(overrides)], config_dir)
     data = recipe.resolve().data  # A mistyped setting shows before the audit.
-    options = ReadOptions(
-        allow_commands=options.allow_commands or data.allow_commands, remap=(*data.remap, *options.remap)
-    )
+    both = {"remap": (*data.remap, *options.remap), "where": (*data.where, *options.where)}
+    options = data.of_split("train").model_copy(update=options.model_dump(exclude_defaults=True) | both)
     audits, lost_seconds = audit_sets(paths, options, quick), defaultdict[str, float](float)
     for key in _training_sets(named_sets(paths)):
         found, corpus = audits[key], audits[key].corpus

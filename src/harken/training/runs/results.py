@@ -10,7 +10,7 @@ from harken.config.experiment import Experiment
 from harken.inference.evaluation import MISSING
 from harken.inference.recognizer import Recognizer
 from harken.report import RunFacts, write_report
-from harken.scoring import write_transcripts
+from harken.scoring import score, write_transcripts
 from harken.training.evaluation import Evaluation
 from harken.training.runs.folder import RunFolder
 
@@ -46,6 +46,8 @@ def write_results(
     scored = []
     for split, evaluation in (("dev", dev), ("test", test)):
         results[split] = evaluation and evaluation.as_dict()
+        if evaluation and (by := experiment.validation.by):
+            results[split] |= score(evaluation.transcripts, experiment.validation.normalizer, by).as_dict()
         for part in evaluation.sets if evaluation else ():
             log.info(f"{split:<6}{part.name}: {part.score}")
             write_transcripts(folder.hypotheses / f"{split}-{part.name}.jsonl", part.transcripts)
