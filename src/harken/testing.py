@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -28,7 +29,8 @@ def check_encoder(
 ) -> None:
     """Raise `HarkenError` unless `encoder` predicts its lengths, and encodes a row alike in any batch.
 
-    `lengths` count input steps. The encoder is left in evaluation mode.
+    `lengths` count input steps. One that streams must pass `check_streaming` too. The encoder is left in
+    evaluation mode.
     """
     lengths = lengths or [round(seconds * encoder.sample_rate) for seconds in (0.53, 1.27, 0.9)]
     leak = _find_leak(encoder, random_inputs(encoder, lengths), encoder.output_dim, tolerance)
@@ -39,6 +41,45 @@ def check_encoder(
         )
     if leak:
         log.warning(f"{leak} encoder.allow_padding_leak accepts that, so its text may depend on the batch.")
+    if encoder.streams:
+        check_streaming(encoder, tolerance=tolerance)
+
+
+@torch.no_grad()
+def check_streaming(
+    encoder: Encoder, chunk_frames: int = 4, length: int | None = None, tolerance: float = 1e-4, seed: int = 0
+) -> None:
+    """Raise `HarkenError` unless `step` gives the frames of `in_chunks`, and gives them within a second.
+
+    The input has `length` steps, and is cut at random. A step has not heard the later input, so the two
+    can agree only if that changes no earlier frame.
+    """
+    name, rate = type(encoder).__name__, encoder.sample_rate
+    length = round(3.1 * rate) if length is None else length
+    inputs = random_inputs(encoder, [length], seed).to(next(encoder.parameters(), torch.empty(0)).device)
+    (whole,) = encoder.eval().in_chunks(inputs, chunk_frames).rows()
+    cuts = torch.randint(length + 1, (6,), generator=torch.Generator().manual_seed(seed)).tolist()
+    state, parts = encoder.start(chunk_frames), []
+    for first, stop in pairwise(sorted([0, *cuts, cuts[0], length])):
+        frames, state = encoder.step(inputs.data[0, first:stop], state)
+        parts.append(frames)
+    given = sum(map(len, parts))
+    streamed = torch.cat([*parts, encoder.step(inputs.data[0, :0], state, last=True)[0]])
+    if streamed.shape != whole.shape:
+        raise HarkenError(
+            f"{name} gives {len(streamed)} frames from `step`, and {len(whole)} from `in_chunks`. "
+            "The two must be equal."
+        )
+    if (len(whole) - given - chunk_frames) * encoder.frame_seconds > 1:
+        raise HarkenError(
+            f"{name} held {len(whole) - given} frames back until the last step. `step` must give each chunk "
+            "once its input is there."
+        )
+    if gap := _gap(streamed, whole, tolerance):
+        raise HarkenError(
+            f"{name} encodes a stream differently from `in_chunks`, by {gap:.2g}. Carry all that a chunk "
+            "reads of the past in the state, and let no layer read a later chunk."
+        )
 
 
 def check_projector(
@@ -80,9 +121,14 @@ def _find_leak(part: Encoder | Projector, inputs: Padded, output_dim: int, toler
                 f"{name} turns {len(row)} input steps into {len(alone)} frames alone and {len(batched)} in a "
                 f"batch, and its output_lengths predicts {expected}. All three must be equal."
             )
-        # Rounding grows with the largest values, which in a pretrained encoder can be in the hundreds.
-        scale = max(1.0, float(alone.abs().max())) if len(alone) else 1.0
-        if not torch.allclose(batched, alone, rtol=0, atol=tolerance * scale):
-            gap = (batched - alone).abs().max()
+        if gap := _gap(batched, alone, tolerance):
             leak = f"{name} encodes a clip differently beside others, by {gap:.2g}, so it sees padding."
     return leak
+
+
+def _gap(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+    """The largest difference, or 0 if rounding explains it. A pretrained encoder's values reach hundreds."""
+    if not len(expected):
+        return 0.0
+    gap = float((found - expected).abs().max())
+    return 0.0 if gap <= tolerance * max(1.0, float(expected.abs().max())) else gap

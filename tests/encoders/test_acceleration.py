@@ -134,7 +134,15 @@ def test_a_path_leaves_other_devices_alone(monkeypatch):
         assert encoder(random_inputs(encoder, [9000])).data.isfinite().all()
 
 
-@pytest.mark.parametrize("settings", [{}, {"positions": "relative", "convolution_norm": "batch"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"positions": "relative", "convolution_norm": "batch"},
+        {"streaming": True, "features": {"kind": "fbank", "normalization": "global"}},
+    ],
+    ids=str,
+)
 def test_a_cpu_keeps_its_fast_paths_in_bf16(settings):
     if not library.takes(torch.zeros(1)):
         pytest.skip("there is no C++ compiler with OpenMP")
@@ -162,6 +170,11 @@ def test_loading_a_model_turns_a_wrong_cpu_kernel_off(monkeypatch, caplog, train
         ({}, (GPU, "bf16-mixed", 50), [DEVICE_CTC, VARIABLE_LENGTH, FILLED]),
         ({}, (GPU, "32-true"), [DEVICE_CTC, FILLED, FUSED_CONVOLUTIONS, COMPILED]),
         ({"positions": "relative"}, (GPU, "bf16-mixed"), [DEVICE_CTC, FILLED, FUSED_CONVOLUTIONS, COMPILED]),
+        (
+            {"streaming": True, "features": {"normalization": "global"}},
+            (GPU, "bf16-mixed", 50),
+            [DEVICE_CTC, FILLED],
+        ),
         ({"kind": "lstm"}, (GPU, "bf16-mixed"), [DEVICE_CTC]),
         ({"kind": "lstm"}, (CPU, "32-true"), [KERNELS]),
         ({}, (CPU, "32-true"), [KERNELS]),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from harken.nn.attention import SelfAttention
+from harken.nn.attention import Chunks, SelfAttention
 from harken.nn.fast import Linear, library, times
 from harken.nn.fast.cpu import AddDropout, PackedAttention, SiluDropout
 from harken.nn.sublayers import Convolution
@@ -45,13 +45,13 @@ def assert_all_close(actual, expected):
         )
 
 
-def assert_as_on_padded_frames(layer, dim, lengths):
+def assert_as_on_padded_frames(layer, dim, lengths, *context):
     for weight in layer.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     frames = Packed(torch.randn(sum(lengths), dim, requires_grad=True), torch.tensor(lengths))
     inputs = frames.data, *layer.parameters()
-    plain = frames.from_grid(layer(frames.pad())).data
-    assert_all_close(with_grads(layer(frames), *inputs), with_grads(plain, *inputs))
+    plain = frames.from_grid(layer(frames.pad(), *context)).data
+    assert_all_close(with_grads(layer(frames, *context), *inputs), with_grads(plain, *inputs))
 
 
 @pytest.mark.parametrize("positions", ["rotary", "relative"])
@@ -63,10 +63,19 @@ def test_attention(positions, lengths, head_dim, heads):
     )
 
 
-@given(LENGTHS, st.sampled_from([16, 48]), st.sampled_from([1, 3, 15, 31]))
-def test_gated_convolution(lengths, dim, kernel_size):
+@pytest.mark.parametrize("positions", ["rotary", "relative"])
+@settings(max_examples=20)
+@given(LENGTHS, st.lists(st.integers(1, 50) | st.just(2**31), min_size=4, max_size=4), st.integers(0, 40))
+def test_attention_in_chunks(positions, lengths, sizes, left):
     torch.manual_seed(0)
-    assert_as_on_padded_frames(Convolution(dim, kernel_size), dim, lengths)
+    chunks = Chunks(torch.tensor(sizes[: len(lengths)]), left)
+    assert_as_on_padded_frames(SelfAttention(12, 2, positions, 0), 12, lengths, chunks)
+
+
+@given(LENGTHS, st.sampled_from([16, 48]), st.sampled_from([1, 3, 15, 31]), st.booleans())
+def test_gated_convolution(lengths, dim, kernel_size, causal):
+    torch.manual_seed(0)
+    assert_as_on_padded_frames(Convolution(dim, kernel_size, causal=causal), dim, lengths)
 
 
 @given(LENGTHS, st.sampled_from(["plain", "depthwise"]), st.sampled_from([1, 2, 4, 8]), st.integers(1, 11))
@@ -179,7 +188,7 @@ def test_attention_dropout_equals_plain_torch_with_the_same_mask():
     qkv = torch.randn(length, 3, 1, 48, requires_grad=True)
     queries, keys, values = qkv[:, :, 0].unbind(1)
     plain = ((queries @ keys.T / 48**0.5).softmax(-1) * mask_of((length, length), 0.3)) @ values
-    fused = seeded(PackedAttention, qkv, Packed(qkv, torch.tensor([length])), 0.3, still, None, None)
+    fused = seeded(PackedAttention, qkv, Packed(qkv, torch.tensor([length])), 0.3, None, still, None, None)
     assert_all_close(with_grads(fused, qkv), with_grads(plain, qkv))
 
 

@@ -22,6 +22,7 @@ from harken.sequences import Padded
 from harken.testing import random_inputs
 
 BATCHES = [9000, 5000, 7000], [12000, 300], [20000, 9000, 4000, 9000, 15000]
+STREAMING = {"streaming": True, "features": {"kind": "fbank", "normalization": "global"}}
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,7 @@ def results(model, lengths):
         {"convolution_norm": "batch"},
         {"factor": 8, "positions": "relative"},
         {"kind": "transformer"},
+        STREAMING,
     ],
     ids=str,
 )
@@ -95,10 +97,12 @@ def test_unlike_batches_meet_one_shape(turn_on, monkeypatch):
     assert seen[0] == seen[1] == seen[2]
 
 
-def test_one_compiled_graph_serves_every_block_and_shape(turn_on, monkeypatch):
+@pytest.mark.parametrize("settings", [{"convolution_norm": "batch"}, STREAMING], ids=["whole", "chunks"])
+def test_one_compiled_graph_serves_every_block_and_shape(turn_on, monkeypatch, settings):
+    torch.compiler.reset()
     monkeypatch.setattr(compiling, "BACKEND", counter := CompileCounterWithBackend("eager"))
     compiling._compile.cache_clear()
-    model = small_model(convolution_norm="batch").double()
+    model = small_model(**settings).double()
     expected = [results(model, lengths) for lengths in BATCHES]
     turn_on(FILLED, FUSED_CONVOLUTIONS, COMPILED)
     actual = [results(model, lengths) for lengths in BATCHES]

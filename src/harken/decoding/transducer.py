@@ -197,7 +197,7 @@ class _Beam(_Searcher):
             np.array([path.rank for path in paths])[:, None, None] + scores[..., None] + durations[:, None]
         )
         ranks[list(map(self.is_capped, paths)), 1:] = -np.inf
-        if self.output.joiner.durations:  # TDT has no blank that stays at its frame.
+        if len(self.durations) > 1:  # TDT has no blank that stays at its frame.
             ranks[:, 0, 0] = -np.inf
         likely = np.flatnonzero(ranks > ranks.max() - self.margin)
         best = likely[np.argsort(-ranks.flat[likely], kind="stable")[: _ARCS_PER_BEAM * self.beam]]

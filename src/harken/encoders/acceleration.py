@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _BATCHES = (13, 35, 22), (150, 40)  # In frames. Above 128, torch may choose another attention kernel.
 _TYPICAL_BATCH = range(280, 330)
+_CHUNK_FRAMES = 6
 _NUM_CLASSES = 32
 _STEPS_THAT_REPAY_COMPILING = 2000
 
@@ -34,7 +35,11 @@ def candidates(
         return []
     spec = spec.native_spec() or spec
     on_gpu, halved, attends = device.type != "cpu", precision != "32-true", isinstance(spec, TransformerSpec)
-    plain = isinstance(spec, TransformerSpec) and spec.positions == "rotary" and not spec.attention_dropout
+    plain = (
+        isinstance(spec, TransformerSpec)
+        and spec.positions == "rotary"
+        and not (spec.attention_dropout or spec.streaming)
+    )
     compiles = on_gpu and attends and max_steps >= _STEPS_THAT_REPAY_COMPILING
     serves = {
         fast.KERNELS: not on_gpu and fast.KERNELS.on and isinstance(spec, NativeEncoderSpec),
@@ -140,8 +145,10 @@ def _outputs_and_gradients(
 ) -> list[Tensor]:
     results: list[Tensor] = []
     for frames_by_row in batches:
+        inputs = _noise(encoder, frames_by_row).to(device)
         with precision():
-            frames = encoder(_noise(encoder, frames_by_row).to(device)).pack().data.float()
+            encoded = encoder.in_chunks(inputs, _CHUNK_FRAMES) if encoder.streams else encoder(inputs)
+            frames = encoded.pack().data.float()
         direction = torch.arange(frames.numel(), device=device).sin().view_as(frames)
         matrices = [weight for weight in encoder.parameters() if weight.ndim > 1]
         results.append(frames.detach())

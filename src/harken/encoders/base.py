@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,8 @@ class Encoder(nn.Module, ABC):
     """The CTC output layer that a pretrained encoder came with."""
     num_taps = 0
     """`tapped` can give the frames after each of this many blocks, counted from 1."""
+    streams = False
+    """Whether it has `in_chunks`, `start` and `step`, and so can listen live."""
 
     @abstractmethod
     def output_lengths(self, num_samples: Tensor) -> Tensor:
@@ -55,6 +58,21 @@ class Encoder(nn.Module, ABC):
     def tapped(self, inputs: Padded, seeds: Sequence[int] | None, blocks: Sequence[int]) -> list[Padded]:
         """The frames after each of `blocks`, and then the output."""
         return [self(inputs, seeds)]
+
+    def in_chunks(self, inputs: Padded, chunk_frames: int) -> Padded:
+        """As `forward`, but no frame hears the audio of a later chunk. It is what `step` must give."""
+        raise NotImplementedError
+
+    def start(self, chunk_frames: int) -> Any:
+        """The state of a stream that has had no input."""
+        raise NotImplementedError
+
+    def step(self, inputs: Tensor, state: Any, last: bool = False) -> tuple[Tensor, Any]:
+        """The (frames, output_dim) of each chunk that any number of further input steps complete.
+
+        With `last` it gives all that remain. It returns a new state, whose size does not grow.
+        """
+        raise NotImplementedError
 
     def frozen_part(self) -> Callable[[Padded], Padded] | None:
         """All that lies between the input and the first weight that trains, if that is worth caching."""

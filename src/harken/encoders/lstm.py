@@ -1,4 +1,6 @@
-"""A stack of bidirectional LSTM layers with residual connections."""
+"""A stack of LSTM layers with residual connections. They are bidirectional, unless they stream."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from harken.encoders.base import ENCODERS
 from harken.encoders.native import NativeEncoderSpec
+from harken.nn.attention import Chunks
 from harken.nn.sublayers import Residual
 from harken.sequences import Frames, Packed
 
@@ -22,12 +25,36 @@ class LstmBlock(nn.Module):
     def __init__(self, spec: LstmSpec) -> None:
         super().__init__()
         self.lstm_norm = nn.LayerNorm(spec.dim)
-        self.lstm: nn.Module = BidirectionalLstm(spec.dim)
+        self.lstm: Any = (ForwardLstm if spec.streaming else BidirectionalLstm)(spec.dim)
         self.residual = Residual(spec.dropout)
 
-    def forward(self, frames: Frames) -> Frames:
+    def forward(self, frames: Frames, chunks: Chunks | None = None) -> Frames:
         x = frames.data
         return frames.with_data(self.residual(x, self.lstm(frames.with_data(self.lstm_norm(x)))))
+
+    def state_shapes(self, left: int) -> list[tuple[int, ...]]:
+        return [(self.lstm.hidden_size,)] * 2
+
+    def step(self, x: Tensor, state: list[Tensor], visible: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Cell by cell, because a CPU's whole LSTM rearranges its weights on every call."""
+        outputs = []
+        for frame in self.lstm_norm(x).unbind(1):
+            state = list(torch.lstm_cell(frame, state, *self.lstm.all_weights[0]))
+            outputs.append(state[0])
+        return x + torch.stack(outputs, 1), state
+
+
+class ForwardLstm(nn.LSTM):
+    """One layer. Padding comes last, so no valid frame hears it."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim, dim, batch_first=True)
+
+    def forward(self, frames: Frames) -> Tensor:  # type: ignore[override]
+        grid = frames.grid()
+        with torch.autocast("cpu", enabled=False):
+            inputs = grid.to(self.all_weights[0][0].dtype) if grid.is_cpu else grid
+            return frames.from_grid(super().forward(inputs)[0]).data
 
 
 class BidirectionalLstm(nn.LSTM):

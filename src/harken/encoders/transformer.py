@@ -3,11 +3,11 @@
 from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
-from torch import nn
+from torch import Tensor, nn
 
 from harken.encoders.base import ENCODERS
 from harken.encoders.native import NativeEncoderSpec
-from harken.nn.attention import Positions, SelfAttention
+from harken.nn.attention import Chunks, Positions, SelfAttention
 from harken.nn.sublayers import FeedForward, Residual
 from harken.sequences import Frames
 
@@ -40,8 +40,16 @@ class TransformerBlock(nn.Module):
         self.ffn = FeedForward(spec.dim, spec.expansion * spec.dim, spec.dropout)
         self.residual = Residual(spec.dropout)
 
-    def forward(self, frames: Frames) -> Frames:
+    def forward(self, frames: Frames, chunks: Chunks | None = None) -> Frames:
         x = frames.data
-        x = self.residual(x, self.self_attn(frames.with_data(self.self_attn_norm(x))))
+        x = self.residual(x, self.self_attn(frames.with_data(self.self_attn_norm(x)), chunks))
         x = self.residual(x, self.ffn(self.ffn_norm(x)))
         return frames.with_data(x)
+
+    def state_shapes(self, left: int) -> list[tuple[int, ...]]:
+        return [(left, 2 * self.self_attn.input.in_features)]
+
+    def step(self, x: Tensor, state: list[Tensor], visible: Tensor) -> tuple[Tensor, list[Tensor]]:
+        attended, keys_and_values = self.self_attn.step(self.self_attn_norm(x), state[0], visible)
+        x = x + attended
+        return x + self.ffn(self.ffn_norm(x)), [keys_and_values]

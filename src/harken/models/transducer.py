@@ -31,7 +31,10 @@ class TransducerSpec(ModelSpec):
     predictor: PredictorSpec = PredictorSpec()
     joiner_dim: PositiveInt = 320
     durations: tuple[int, ...] = ()
-    """The numbers of frames that a token or a blank may take, in TDT. With none, the model is an RNN-T."""
+    """The numbers of frames that a token or a blank may take, in TDT. With none, the model is an RNN-T.
+
+    With 1 alone it is a monotonic RNN-T, which writes a token or a blank for each frame.
+    """
     sigma: NonNegativeFloat = 0.0
     """TDT's cost for each step of a path in training, which favours long durations."""
     loss: Literal["exact", "pruned"] = "exact"
@@ -49,14 +52,18 @@ class TransducerSpec(ModelSpec):
     @model_validator(mode="after")
     def _check_durations(self) -> Self:
         rises = all(shorter < longer for shorter, longer in pairwise(self.durations))
-        if self.durations and not (self.durations[:2] == (0, 1) and rises):
+        if self.durations not in ((), (1,)) and not (self.durations[:2] == (0, 1) and rises):
             raise ValueError(
                 "durations must start with 0 and 1, so that every text fits, and then rise. "
-                "Use [0,1,2,3,4] for TDT, or [] for RNN-T."
+                "Use [0,1,2,3,4] for TDT, [] for RNN-T, or [1] for one token a frame."
             )
-        if self.sigma and not self.durations:
+        if self.sigma and len(self.durations) < 2:
             raise ValueError("sigma has no effect on an RNN-T. Set it to 0, or set durations=[0,1,2,3,4].")
         return self
+
+    @property
+    def is_monotonic(self) -> bool:
+        return self.durations == (1,)
 
     def build(self, encoder: Encoder, tokenizer: Tokenizer) -> "TransducerModel":
         return TransducerModel(encoder, tokenizer.pieces, self)
@@ -71,7 +78,9 @@ class TransducerModel(Model):
         dims, vocab_size = (encoder.output_dim, spec.predictor.dim), len(pieces)
         self.predictor = spec.predictor.build(vocab_size)
         self.joiner = Joiner(*dims, spec.joiner_dim, vocab_size, spec.durations)
-        self.simple_joiner = SimpleJoiner(*dims, vocab_size) if spec.loss == "pruned" else None
+        self.simple_joiner = (
+            SimpleJoiner(*dims, vocab_size, spec.is_monotonic) if spec.loss == "pruned" else None
+        )
         self.head = CtcHead(encoder.output_dim, pieces) if spec.ctc_weight else None
         # Until the model has seen training speech, only the limit for each frame holds.
         self.cap = OutputCap(spec.max_symbols_per_frame / encoder.frame_seconds)
@@ -126,6 +135,12 @@ class TransducerModel(Model):
         num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))
         if by_audio := self.reject_audio(num_samples, num_frames, self.max_samples):
             return by_audio
+        if self.spec.is_monotonic and len(tokens) >= num_frames:  # A path ends with a blank.
+            return Rejection(
+                "text_too_long",
+                f"The text needs {len(tokens) + 1} frames, but the audio gives {num_frames}. Check that the "
+                "two belong together, raise tokenizer.vocab_size, or lower encoder.subsampling.factor.",
+            )
         if self.head:
             return self.head.reject_text(tokens, num_frames)
         if len(tokens) > (most := num_frames * self.spec.max_symbols_per_frame):

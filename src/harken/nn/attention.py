@@ -1,6 +1,6 @@
-"""Self-attention with rotary or relative positions."""
+"""Self-attention with rotary or relative positions, over whole rows or in chunks."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,20 @@ from harken.sequences import Frames
 Positions = Literal["rotary", "relative"]
 
 
+class Chunks(NamedTuple):
+    """A frame attends to its own chunk, and to the `left` frames before that."""
+
+    sizes: Tensor
+    """(rows,) in frames, on the data's device."""
+    left: int
+
+    def visible(self, width: int) -> Tensor:
+        """(rows, queries, keys)"""
+        steps, sizes = torch.arange(width, device=self.sizes.device), self.sizes[:, None, None]
+        starts = steps[:, None] // sizes * sizes
+        return (starts - self.left <= steps) & (steps < starts + sizes)
+
+
 class SelfAttention(nn.Module):
     def __init__(self, dim: int, num_heads: int, positions: Positions, dropout: float) -> None:
         super().__init__()
@@ -20,14 +34,38 @@ class SelfAttention(nn.Module):
         self.output = fast.Linear(dim, dim)
         self.relative = RelativePositions(dim, num_heads) if positions == "relative" else None
 
-    def forward(self, frames: Frames) -> Tensor:
+    def forward(self, frames: Frames, chunks: Chunks | None = None) -> Tensor:
         qkv = frames.with_data(self.input(frames.data).unflatten(-1, (3, self.num_heads, self.head_dim)))
         dropout = self.dropout if self.training else 0.0
         if self.relative:
             distances, biases = self.relative(frames.width)
-            return self.output(relative_attention(qkv, distances, biases, dropout))
+            return self.output(relative_attention(qkv, distances, biases, dropout, chunks))
         turns = sinusoids(torch.arange(frames.width, device=frames.data.device), self.head_dim)
-        return self.output(rotary_attention(qkv, turns, dropout))
+        return self.output(rotary_attention(qkv, turns, dropout, chunks))
+
+    def step(self, chunk: Tensor, past: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+        """One (rows, time, dim) chunk, and the next `past`, which is (rows, left, 2 * dim): keys and values.
+
+        `visible` is (rows, left + time). Positions count from the start of `past`, so they never grow.
+        """
+        (_, left, _), (_, time, dim) = past.shape, chunk.shape
+        queries, new = self.input(chunk).split([dim, 2 * dim], -1)
+        past, heads = torch.cat([past, new], 1), (self.num_heads, self.head_dim)
+        queries, keys, values = (part.unflatten(-1, heads) for part in (queries, *past.split(dim, -1)))
+        steps, mask = torch.arange(left + time, device=chunk.device), visible[:, None, None]
+        if self.relative:
+            distances, (content_bias, position_bias) = self.relative(left + time)
+            scaled = (queries + position_bias).transpose(1, 2) * self.head_dim**-0.5
+            scores = scaled @ distances.permute(1, 2, 0)  # (rows, heads, time, 2 * (left + time))
+            columns = left + time - 1 - steps[left:, None] + steps
+            mask = scores[:, :, steps[:time, None], columns].masked_fill(~mask, float("-inf"))
+            queries = queries + content_bias
+        else:
+            turns = sinusoids(steps, self.head_dim)
+            (queries,), (keys,) = rotate(turns[left:], queries), rotate(turns, keys)
+        q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask)
+        return self.output(mixed.transpose(1, 2).flatten(2)), past[:, time:]
 
 
 class RelativePositions(nn.Module):
@@ -48,27 +86,33 @@ class RelativePositions(nn.Module):
 
 
 @fast.replaceable
-def rotary_attention(qkv: Frames, turns: Tensor, dropout: float) -> Tensor:
+def rotary_attention(qkv: Frames, turns: Tensor, dropout: float, chunks: Chunks | None) -> Tensor:
     """Steps of (3, heads, head dim) to steps of (dim,). `turns` are the `sinusoids` of each position."""
     queries, keys, values = qkv.data.unbind(-3)
     queries, keys = rotate(turns[qkv.positions], queries, keys)
-    return attend(qkv.with_data(queries), keys, values, None, dropout).flatten(-2)
+    return attend(qkv.with_data(queries), keys, values, None, dropout, chunks).flatten(-2)
 
 
 @fast.replaceable
-def relative_attention(qkv: Frames, distances: Tensor, biases: Tensor, dropout: float) -> Tensor:
+def relative_attention(
+    qkv: Frames, distances: Tensor, biases: Tensor, dropout: float, chunks: Chunks | None
+) -> Tensor:
     queries, keys, values = qkv.data.unbind(-3)
     content_bias, position_bias = biases.to(queries.dtype)
     bias = distance_scores(qkv.with_data(queries + position_bias).grid(), distances)
-    return attend(qkv.with_data(queries + content_bias), keys, values, bias, dropout).flatten(-2)
+    return attend(qkv.with_data(queries + content_bias), keys, values, bias, dropout, chunks).flatten(-2)
 
 
 @fast.replaceable
-def attend(queries: Frames, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+def attend(
+    queries: Frames, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: float, chunks: Chunks | None
+) -> Tensor:
     """Attention within each row. Steps are (heads, head dim); `bias` is (rows, heads, time, time)."""
     # An empty row may see its first step, because a softmax over nothing is NaN in some kernels.
     first = torch.arange(queries.width, device=keys.device) == 0
     visible = (queries.mask | first)[:, None, None, :]
+    if chunks is not None:  # For the same reason, padding sees across chunks.
+        visible = visible & (chunks.visible(queries.width) | ~queries.mask[..., None])[:, None]
     mask = visible if bias is None else bias.masked_fill(~visible, float("-inf"))
     q, k, v = (queries.with_data(part).grid().transpose(1, 2) for part in (queries.data, keys, values))
     mixed = functional.scaled_dot_product_attention(q, k, v, mask, dropout)

@@ -50,11 +50,12 @@ def add_dropout(base: Tensor, change: Tensor, scale: float, rate: float) -> Tens
 class Convolution(nn.Module):
     """With LayerNorm, no statistic spans a batch."""
 
-    def __init__(self, dim: int, kernel_size: int, batch_norm: bool = False) -> None:
+    def __init__(self, dim: int, kernel_size: int, batch_norm: bool = False, causal: bool = False) -> None:
         super().__init__()
         self.input = fast.Linear(dim, 2 * dim)
         # Two-dimensional, because only that has a channels-last kernel, which needs no transposed copy.
-        self.depthwise = Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
+        padding = 0, 0 if causal else kernel_size // 2
+        self.depthwise = Conv2d(dim, dim, (1, kernel_size), padding=padding, groups=dim)
         self.norm: nn.Module = FrameBatchNorm(dim) if batch_norm else nn.LayerNorm(dim)
         self.output = fast.Linear(dim, dim)
 
@@ -63,22 +64,33 @@ class Convolution(nn.Module):
         mixed = self.norm(mixed, frames.real) if isinstance(self.norm, FrameBatchNorm) else self.norm(mixed)
         return self.output(functional.silu(mixed))
 
+    def step(self, chunk: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        """A causal one on a (rows, time, dim) chunk. `past` holds the gated frames before it."""
+        gated = torch.cat([past, functional.glu(self.input(chunk))], 1)
+        mixed = self.norm(_convolve(gated, self.depthwise))
+        return self.output(functional.silu(mixed)), gated[:, chunk.shape[1] :]
+
 
 @fast.replaceable
 def gated_convolution(halves: Frames, depthwise: nn.Conv2d) -> Tensor:
-    """GLU, then a centred depthwise convolution within each row."""
+    """GLU, then a depthwise convolution within each row. It reads as far ahead as `depthwise` pads."""
+    ahead = int(depthwise.padding[1])
+    gap = depthwise.kernel_size[1] - 1 - ahead
 
     def convolve(grid: Tensor) -> Tensor:
-        return depthwise(grid[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        return _convolve(grid if gap == ahead else functional.pad(grid, (0, 0, gap, 0)), depthwise)
 
     data = functional.glu(halves.data)
     if isinstance(halves, Padded):
         return convolve(halves.with_data(data).grid())
     # Packed rows become one long row, with enough zeros between the clips that none hears the next.
-    gap = depthwise.kernel_size[1] // 2
     places = torch.arange(len(data), device=data.device) + gap * halves.row_numbers
     strip = data.new_zeros(fast.common_length(len(data) + gap * len(halves), data.device), data.shape[1])
     return convolve(strip.index_copy_(0, places, data)[None]).squeeze(0).index_select(0, places)
+
+
+def _convolve(grid: Tensor, depthwise: nn.Conv2d) -> Tensor:
+    return depthwise(grid[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
 
 
 class FrameBatchNorm(nn.BatchNorm1d):

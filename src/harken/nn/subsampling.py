@@ -29,8 +29,8 @@ class Subsampler(nn.Module):
     """Turns every `factor` frames into one.
 
     Output frame t reads input frames `factor * t` to `factor * t + 2 * factor - 2`, so the last one also
-    covers the remainder. The input is extended with zeros once and no convolution pads in time. Hence no
-    activation needs a mask, and rows can be convolved end to end.
+    covers the remainder. The input is extended once, with zeros or with the frame `beyond`, and no
+    convolution pads in time. Hence no activation needs a mask, and rows can be convolved end to end.
 
     A spectrum is convolved as an image. Other features have no neighbouring dimensions, and become channels.
     """
@@ -60,9 +60,9 @@ class Subsampler(nn.Module):
     def output_lengths(self, num_frames: Tensor) -> Tensor:
         return num_frames // self.factor
 
-    def forward(self, features: Padded) -> Packed:
+    def forward(self, features: Padded, beyond: Tensor | None = None) -> Packed:
         lengths = self.output_lengths(features.lengths)
-        extended = self._extend(features)
+        extended = self._extend(features, beyond)
         # Each row keeps one output's worth of frames beyond its own, which parts it from the next.
         strip = Padded(extended, (lengths + 1) * self.factor).pack().data
         strip = functional.pad(strip, (0, 0, 0, 0, 0, fast.filled_length(features, self.factor) - len(strip)))
@@ -74,12 +74,20 @@ class Subsampler(nn.Module):
         kept = to_device(torch.arange(len(rows_before)) + rows_before, frames.device)
         return Packed(frames.index_select(0, kept), lengths)
 
-    def forward_padded(self, features: Padded) -> Padded:
-        frames = self.projection(convolve(self._extend(features), self.convolutions))
+    def forward_padded(self, features: Padded, beyond: Tensor | None = None) -> Padded:
+        frames = self.projection(convolve(self._extend(features, beyond), self.convolutions))
         return Padded(frames, self.output_lengths(features.lengths))
 
-    def _extend(self, features: Padded) -> Tensor:
-        return functional.pad(features.grid(), (0, 0, 0, 2 * self.factor)).unflatten(2, self.frame_shape)
+    def step(self, features: Tensor) -> Tensor:
+        """(rows, factor * time + factor - 1, features) to (rows, time, dim)."""
+        return self.projection(convolve(features.unflatten(2, self.frame_shape), self.convolutions))
+
+    def _extend(self, features: Padded, beyond: Tensor | None) -> Tensor:
+        if beyond is None:
+            return functional.pad(features.grid(), (0, 0, 0, 2 * self.factor)).unflatten(2, self.frame_shape)
+        grid = torch.where(features.mask[..., None], features.data, beyond)
+        after = beyond.expand(grid.shape[0], 2 * self.factor, -1)
+        return torch.cat([grid, after], 1).unflatten(2, self.frame_shape)
 
 
 @fast.replaceable

@@ -17,13 +17,13 @@ BACKEND: str | Callable[..., object] = "inductor"
 
 
 @COMPILED.stand_in
-def run_block(frames: Packed, block: nn.Module) -> Packed | None:
+def run_block(frames: Packed, block: nn.Module, *context: Any) -> Packed | None:
     """All blocks of a kind share one graph, for every shape."""
     # torch would compile again for each size that is 1, which would not repay it.
     if len(frames) == 1 or frames.width == 1:
         return None
     frames.prepare()
-    return _run(_call, frames, block)
+    return _run(_call, frames, block, *context)
 
 
 @FUSED_CONVOLUTIONS.stand_in
@@ -34,15 +34,15 @@ def subsample(image: Tensor, convolutions: nn.Sequential) -> Tensor | None:
     return _run(_subsample, image, convolutions)
 
 
-def _call(frames: Packed, block: nn.Module) -> Packed:
-    return block(frames)
+def _call(frames: Packed, block: nn.Module, *context: Any) -> Packed:
+    return block(frames, *context)
 
 
-def _run(function: Callable[..., Any], data: Tensor | Packed, module: nn.Module) -> Any:
+def _run(function: Callable[..., Any], data: Tensor | Packed, module: nn.Module, *context: Any) -> Any:
     if not (COMPILED.on and module.training and torch.is_grad_enabled()):  # Decoding would need more graphs.
         return None
     try:
-        return _compile(function)(data, module)
+        return _compile(function)(data, module, *context)
     except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
         COMPILED.give_up(error)
         return None
@@ -67,7 +67,7 @@ def gated_convolution(halves: Frames, depthwise: nn.Conv2d) -> Tensor | None:
     if not (isinstance(halves, Packed) and torch.compiler.is_compiling()):
         return None
     taps, rows = depthwise.weight.flatten(1).T.contiguous(), halves.row_numbers
-    return WindowSums.apply(functional.glu(halves.data), taps, depthwise.bias, rows)
+    return WindowSums.apply(functional.glu(halves.data), taps, depthwise.bias, rows, depthwise.padding[1])
 
 
 def _subsample(image: Tensor, convolutions: nn.Sequential) -> Tensor:
@@ -131,24 +131,25 @@ class StridedSums(torch.autograd.Function):
 
 
 class WindowSums(torch.autograd.Function):
-    """A centred depthwise convolution within rows. Autograd's gradient would be made of atomic adds."""
+    """A depthwise convolution within rows. Autograd's gradient would be made of atomic adds."""
 
     @staticmethod
-    def forward(ctx: Any, data: Tensor, taps: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, data: Tensor, taps: Tensor, bias: Tensor, rows: Tensor, ahead: int) -> Tensor:
         ctx.save_for_backward(data, taps, rows)
-        return ((_windows(data, rows, len(taps)) * taps).sum(1) + bias).to(data.dtype)
+        ctx.ahead = ahead
+        return ((_windows(data, rows, len(taps), len(taps) - 1 - ahead) * taps).sum(1) + bias).to(data.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         data, taps, rows = ctx.saved_tensors
-        windows = _windows(grad, rows, len(taps))
+        windows = _windows(grad, rows, len(taps), ctx.ahead)
         data_grad = (windows * taps.flip(0)).sum(1).to(data.dtype)
-        return data_grad, (windows * data[:, None]).sum(0).flip(0), grad.sum(0, dtype=taps.dtype), None
+        return data_grad, (windows * data[:, None]).sum(0).flip(0), grad.sum(0, dtype=taps.dtype), None, None
 
 
-def _windows(data: Tensor, rows: Tensor, size: int) -> Tensor:
-    """(frames, size, dim) in fp32: the frames around each, with zeros for those of other rows."""
-    offsets = torch.arange(size, device=data.device) - size // 2
+def _windows(data: Tensor, rows: Tensor, size: int, before: int) -> Tensor:
+    """(frames, size, dim) in fp32: the frames from `before` each on, with zeros for those of other rows."""
+    offsets = torch.arange(size, device=data.device) - before
     wanted = torch.arange(len(data), device=data.device)[:, None] + offsets
     near = wanted.clamp(0, len(data) - 1)
     own = (near == wanted) & (rows[near] == rows[:, None])

@@ -4,7 +4,7 @@ Their arithmetic is in fp32. Under autocast, the products between them are torch
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +15,26 @@ from harken.nn.fast import library
 from harken.nn.fast.library import KERNELS, Array, call, draw_seed, takes
 from harken.sequences import Frames, Packed
 
+if TYPE_CHECKING:
+    from harken.nn.attention import Chunks
+
 _PARTS = 64  # Of a weight's gradient. A fixed number keeps their sum the same on any number of threads.
 _CHUNK_FRAMES = 12  # Their windows fit the cache.
 
 
 @KERNELS.stand_in
-def rotary_attention(qkv: Frames, turns: Tensor, dropout: float) -> Tensor | None:
+def rotary_attention(qkv: Frames, turns: Tensor, dropout: float, chunks: "Chunks | None") -> Tensor | None:
     fuses = isinstance(qkv, Packed) and takes(qkv.data)
-    return PackedAttention.apply(qkv.data.float(), qkv, dropout, turns, None, None) if fuses else None
+    return PackedAttention.apply(qkv.data.float(), qkv, dropout, chunks, turns, None, None) if fuses else None
 
 
 @KERNELS.stand_in
-def relative_attention(qkv: Frames, distances: Tensor, biases: Tensor, dropout: float) -> Tensor | None:
+def relative_attention(
+    qkv: Frames, distances: Tensor, biases: Tensor, dropout: float, chunks: "Chunks | None"
+) -> Tensor | None:
     if isinstance(qkv, Packed) and takes(qkv.data):
-        return PackedAttention.apply(qkv.data.float(), qkv, dropout, None, distances.float(), biases.float())
+        positions = None, distances.float(), biases.float()
+        return PackedAttention.apply(qkv.data.float(), qkv, dropout, chunks, *positions)
     return None
 
 
@@ -47,7 +53,8 @@ def add_dropout(base: Tensor, change: Tensor, scale: float, rate: float) -> Tens
 def gated_convolution(halves: Frames, depthwise: nn.Conv2d) -> Tensor | None:
     """torch builds its own convolution anew for every length, and is slow on one long row."""
     if isinstance(halves, Packed) and takes(halves.data, depthwise.groups):
-        return GatedConvolution.apply(halves.data.float(), *_in_fp32(depthwise), halves.starts)
+        ahead = depthwise.padding[1]
+        return GatedConvolution.apply(halves.data.float(), *_in_fp32(depthwise), halves.starts, ahead)
     return None
 
 
@@ -103,11 +110,14 @@ class PackedAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, rows: Packed, rate: float, *positions: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, qkv: Tensor, rows: Packed, rate: float, chunks: "Chunks | None", *positions: Tensor | None
+    ) -> Tensor:
         frames, _, heads, dim = qkv.shape
         tensors = qkv.contiguous(), *positions
         ctx.save_for_backward(*tensors)
         ctx.settings = rows.starts, len(rows), heads, dim, rows.width, float(rate), draw_seed(rate)
+        ctx.settings += chunks or (None, 0)
         call("attention", *tensors, *ctx.settings, out := qkv.new_empty(frames, heads * dim))
         return out
 
@@ -118,7 +128,7 @@ class PackedAttention(torch.autograd.Function):
         qkv_grad, num_rows = torch.empty_like(qkv), ctx.settings[1]
         by_row = [None if tensor is None else qkv.new_zeros(num_rows, *tensor.shape) for tensor in shared]
         call("attention_backward", *tensors, *ctx.settings, grad.contiguous(), qkv_grad, *by_row)
-        return qkv_grad, None, None, None, *(None if part is None else part.sum(0) for part in by_row)
+        return qkv_grad, None, None, None, None, *(None if part is None else part.sum(0) for part in by_row)
 
 
 class SiluDropout(torch.autograd.Function):
@@ -159,13 +169,13 @@ class AddDropout(torch.autograd.Function):
 
 
 class GatedConvolution(torch.autograd.Function):
-    """GLU, then a centred depthwise convolution within each row: (frames, 2 * dim) to (frames, dim)."""
+    """GLU, then a depthwise convolution within each row: (frames, 2 * dim) to (frames, dim)."""
 
     @staticmethod
-    def forward(ctx: Any, data: Tensor, weight: Tensor, bias: Tensor, starts: Tensor) -> Tensor:
+    def forward(ctx: Any, data: Tensor, weight: Tensor, bias: Tensor, starts: Tensor, ahead: int) -> Tensor:
         data, weight = data.contiguous(), weight.contiguous()
         ctx.save_for_backward(data, weight)
-        ctx.shape = starts, len(starts) - 1, len(weight), weight.shape[-1]
+        ctx.shape = starts, len(starts) - 1, len(weight), weight.shape[-1], ahead
         out = data.new_empty(len(data), len(weight))
         call("gated_convolution", data, weight, bias, out, *ctx.shape)
         return out
@@ -176,7 +186,7 @@ class GatedConvolution(torch.autograd.Function):
         data, weight = ctx.saved_tensors
         grads = torch.empty_like(data), torch.empty_like(weight), weight.new_empty(len(weight))
         call("gated_convolution_backward", data, weight, grad.contiguous(), *grads, *ctx.shape)
-        return *grads, None
+        return *grads, None, None
 
 
 class StridedConvolution(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """The GPU's library kernels. What they do depends on the card, the driver and torch, so they start off."""
 
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch.nn.attention import varlen
 
 from harken.nn.fast.seam import FastPath
 from harken.sequences import Frames, Packed, Padded, to_device
+
+if TYPE_CHECKING:
+    from harken.nn.attention import Chunks
 
 VARIABLE_LENGTH = FastPath("variable-length attention", on=False)
 DEVICE_CTC = FastPath("cuDNN's CTC loss", on=False)
@@ -20,10 +23,15 @@ _MOST_CTC_TOKENS = 255
 
 @VARIABLE_LENGTH.stand_in
 def attend(
-    queries: Frames, keys: Tensor, values: Tensor, bias: Tensor | None, dropout: float
+    queries: Frames,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    dropout: float,
+    chunks: "Chunks | None",
 ) -> Tensor | None:
-    """FlashAttention on the rows as they lie. It needs 16 bits, and has no bias and no dropout."""
-    if not isinstance(queries, Packed) or bias is not None or dropout or values.itemsize != 2:
+    """FlashAttention on the rows as they lie. It needs 16 bits, and has no bias, dropout or chunks."""
+    if not isinstance(queries, Packed) or bias is not None or dropout or chunks or values.itemsize != 2:
         return None
     starts, width, head_dim = queries.starts.int(), queries.width, values.shape[-1]
     q, k, v = (part.to(values.dtype) for part in (queries.data, keys, values))

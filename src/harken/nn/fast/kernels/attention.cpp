@@ -16,6 +16,8 @@ struct Inputs {
   const Index* starts;
   Index heads, dim, width;
   Dropout mask;
+  const Index* chunks;  // If given, each row's chunk size. A query sees its chunk, and `left` frames before that.
+  Index left;
 };
 
 // One head of one row.
@@ -23,7 +25,7 @@ class Head {
  public:
   Head(const Inputs& inputs, Index row, Index head)
       : in(inputs), head(head), start(in.starts[row]), length(in.starts[row + 1] - start), dim(in.dim),
-        scale(1 / std::sqrt(float(dim))),
+        chunk(in.chunks ? in.chunks[row] : length), scale(1 / std::sqrt(float(dim))),
         // The margins let any block read whole vectors.
         num_distances(in.distances ? BLOCK + 2 * length + 2 * LANES : 0),
         queries(read(0, scale, in.biases)), keys(read(1)), values(read(2)),
@@ -83,7 +85,7 @@ class Head {
 
  private:
   const Inputs in;
-  const Index head, start, length, dim;
+  const Index head, start, length, dim, chunk;
   const float scale;
   const Index num_distances;
   Matrix queries, keys, values, distance_queries, distances, keys_t, distances_t, weights, band;
@@ -129,15 +131,17 @@ class Head {
       multiply(distance_queries.from(first), distances_t.from(0, band_start(first, count)), band, count, dim,
                length + count - 1);
     // Each query's distances start one column before those of the query above it.
-    for (Index i = 0; i < count; i++) softmax(weights[i], in.distances ? band[i] + count - 1 - i : nullptr);
+    for (Index i = 0; i < count; i++) softmax(first + i, weights[i], in.distances ? band[i] + count - 1 - i : nullptr);
     return count;
   }
 
-  void softmax(float* scores, const float* by_distance) const {
+  void softmax(Index query, float* scores, const float* by_distance) const {
+    const Index own = query < chunk ? 0 : query - query % chunk;
+    const uint32_t from = std::max<Index>(own - in.left, 0), seen = std::min(own + chunk, length) - from;
     Vec top = all(-INFINITY), total = {};
     for (Index j = 0; j < length; j += LANES) {
       Vec score = load(scores + j) + (by_distance ? load(by_distance + j) : Vec{});
-      score = lane_numbers() < uint32_t(length - j) ? score : all(-INFINITY);
+      score = lane_numbers() + (uint32_t(j) - from) < seen ? score : all(-INFINITY);  // Earlier keys wrap round.
       store(scores + j, score), top = larger(score, top);
     }
     const float shift = highest(top);
@@ -167,17 +171,17 @@ extern "C" {
 
 void attention(int threads, const float* qkv, const float* turns, const float* distances, const float* biases,
                const Index* starts, Index rows, Index heads, Index dim, Index width, double rate, Index seed,
-               float* out) {
-  const Inputs in{qkv, turns, distances, biases, starts, heads, dim, width, Dropout(rate, seed)};
+               const Index* chunks, Index left, float* out) {
+  const Inputs in{qkv, turns, distances, biases, starts, heads, dim, width, Dropout(rate, seed), chunks, left};
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index task = 0; task < rows * heads; task++) Head(in, task / heads, task % heads).forward(out);
 }
 
 void attention_backward(int threads, const float* qkv, const float* turns, const float* distances,
                         const float* biases, const Index* starts, Index rows, Index heads, Index dim, Index width,
-                        double rate, Index seed, const float* grad, float* qkv_grad, float* distances_grads,
-                        float* biases_grads) {
-  const Inputs in{qkv, turns, distances, biases, starts, heads, dim, width, Dropout(rate, seed)};
+                        double rate, Index seed, const Index* chunks, Index left, const float* grad, float* qkv_grad,
+                        float* distances_grads, float* biases_grads) {
+  const Inputs in{qkv, turns, distances, biases, starts, heads, dim, width, Dropout(rate, seed), chunks, left};
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index task = 0; task < rows * heads; task++) {
     const Index row = task / heads, part = distances ? row * 2 * heads * dim : 0;

@@ -24,11 +24,11 @@ Line read_taps(const float* weight, Index num_taps) {
   return taps;
 }
 
-// `value(t)` for a row's frames, between the zeros that a centred kernel reads.
+// `value(t)` for a row's frames, after `before` zeros, and before the others that a kernel reads.
 template <class Value>
-void read_row(Line& line, Index length, Index kernel, Value value) {
+void read_row(Line& line, Index length, Index kernel, Index before, Value value) {
   line.assign(length + kernel + RUN, Vec{});
-  for (Index t = 0; t < length; t++) line[kernel / 2 + t] = value(t);
+  for (Index t = 0; t < length; t++) line[before + t] = value(t);
 }
 
 // A 3 x 3 window with a stride of 2, over (frames, bands, channels), with one band of zeros on each side.
@@ -101,16 +101,16 @@ struct Strided {
 
 extern "C" {
 
-// GLU over x, which is (frames, 2 * dim), then a centred depthwise convolution within each row.
+// GLU over x, which is (frames, 2 * dim), then a depthwise convolution within each row that reads `ahead` frames on.
 void gated_convolution(int threads, const float* x, const float* weight, const float* bias, float* out,
-                       const Index* starts, Index rows, Index dim, Index kernel) {
+                       const Index* starts, Index rows, Index dim, Index kernel, Index ahead) {
 #pragma omp parallel for num_threads(threads)
   for (Index c = 0; c < dim; c += LANES) {
     Line taps = read_taps(weight + c * kernel, kernel), gated, mixed;
     for (Index row = 0; row < rows; row++) {
       const Index start = starts[row], length = starts[row + 1] - start;
       const float* from = x + start * 2 * dim + c;
-      read_row(gated, length, kernel,
+      read_row(gated, length, kernel, kernel - 1 - ahead,
                [&](Index t) { return load(from + t * 2 * dim) * sigmoid(load(from + t * 2 * dim + dim)); });
       mixed.resize(length + RUN);
       correlate(gated.data(), taps.data(), kernel, mixed.data(), length);
@@ -121,7 +121,8 @@ void gated_convolution(int threads, const float* x, const float* weight, const f
 
 void gated_convolution_backward(int threads, const float* x, const float* weight, const float* grad,
                                 float* x_grad, float* weight_grad, float* bias_grad, const Index* starts,
-                                Index rows, Index dim, Index kernel) {
+                                Index rows, Index dim, Index kernel, Index ahead) {
+  const Index before = kernel - 1 - ahead;
 #pragma omp parallel for num_threads(threads)
   for (Index c = 0; c < dim; c += LANES) {
     Line flipped = read_taps(weight + c * kernel, kernel), tap_sums(kernel), gates, gated, slopes, mixed;
@@ -129,17 +130,17 @@ void gated_convolution_backward(int threads, const float* x, const float* weight
     Vec bias_sum = {};
     for (Index row = 0; row < rows; row++) {
       const Index start = starts[row], length = starts[row + 1] - start, first = start * 2 * dim + c;
-      read_row(gates, length, 0, [&](Index t) { return sigmoid(load(x + first + t * 2 * dim + dim)); });
-      read_row(gated, length, kernel, [&](Index t) { return load(x + first + t * 2 * dim) * gates[t]; });
-      read_row(slopes, length, kernel, [&](Index t) { return load(grad + (start + t) * dim + c); });
+      read_row(gates, length, 0, 0, [&](Index t) { return sigmoid(load(x + first + t * 2 * dim + dim)); });
+      read_row(gated, length, kernel, before, [&](Index t) { return load(x + first + t * 2 * dim) * gates[t]; });
+      read_row(slopes, length, kernel, ahead, [&](Index t) { return load(grad + (start + t) * dim + c); });
       mixed.resize(length + kernel + RUN);
-      correlate(gated.data(), &slopes[kernel / 2], length, mixed.data(), kernel);
+      correlate(gated.data(), &slopes[ahead], length, mixed.data(), kernel);
       for (Index k = 0; k < kernel; k++) tap_sums[k] += mixed[k];
       correlate(slopes.data(), flipped.data(), kernel, mixed.data(), length);
       for (Index t = 0; t < length; t++) {
         store(x_grad + first + t * 2 * dim, mixed[t] * gates[t]);
-        store(x_grad + first + t * 2 * dim + dim, mixed[t] * gated[kernel / 2 + t] * (1 - gates[t]));
-        bias_sum += slopes[kernel / 2 + t];
+        store(x_grad + first + t * 2 * dim + dim, mixed[t] * gated[before + t] * (1 - gates[t]));
+        bias_sum += slopes[ahead + t];
       }
     }
     store(bias_grad + c, bias_sum);
