@@ -1,7 +1,8 @@
 """The likeliest label sequences under CTC, by the cheapest of three searches that the options allow.
 
 Greedy search collapses each frame's best class. Beam search goes a token at a time, batched on the device.
-When an n-gram model or hot words score the text too, it goes a frame at a time, on the host.
+When an n-gram model or hot words score the text too, or the audio is live, it goes a frame at a time, on
+the host.
 """
 
 import heapq
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from harken.decoding.alignment import align
 from harken.decoding.beam import Choice, beam_search
 from harken.decoding.bias import Bias, State
-from harken.decoding.search import Hypothesis, NBest, Search
+from harken.decoding.search import Hypothesis, NBest, Search, Span
 from harken.sequences import Padded
 
 _NEVER = -math.inf
@@ -129,30 +131,90 @@ class _Prefix:
 
 def biased_search(log_probs: np.ndarray, bias: Bias, beam: int, nbest: int) -> NBest:
     """`log_probs` is (frames, classes), with the blank last."""
-    # Each prefix has the log-probabilities of ending in a blank, and of ending in its last token.
-    prefixes = {_Prefix(None, -1, bias.start(), 0.0): (0.0, _NEVER)}
-    reach = 5 + math.log(beam)  # How far below a frame's best class a token is still tried.
-    for frame in log_probs:
-        scores = frame.tolist()
-        likely = np.flatnonzero(frame[:-1] >= frame.max() - reach).tolist()
-        tokens = heapq.nlargest(max(beam, 8), likely, scores.__getitem__)
-        totals = {prefix: _add(*ends) for prefix, ends in prefixes.items()}
-        floor = max(total + prefix.guess for prefix, total in totals.items()) + max(scores) - 2 * reach
-        grown = {
-            prefix: (totals[prefix] + scores[-1], in_token + scores[prefix.token])
-            for prefix, (_, in_token) in prefixes.items()
+    search = _FrameSearch(bias, beam)
+    search.advance(log_probs)
+    return search.best(nbest)
+
+
+class _FrameSearch:
+    def __init__(self, bias: Bias, beam: int) -> None:
+        self.bias, self.beam = bias, beam
+        # Each prefix has the log-probabilities of ending in a blank, and of ending in its last token.
+        self.prefixes = {_Prefix(None, -1, bias.start(), 0.0): (0.0, _NEVER)}
+
+    def advance(self, log_probs: np.ndarray) -> None:
+        prefixes, bias, beam = self.prefixes, self.bias, self.beam
+        reach = 5 + math.log(beam)  # How far below a frame's best class a token is still tried.
+        for frame in log_probs:
+            scores = frame.tolist()
+            likely = np.flatnonzero(frame[:-1] >= frame.max() - reach).tolist()
+            tokens = heapq.nlargest(max(beam, 8), likely, scores.__getitem__)
+            totals = {prefix: _add(*ends) for prefix, ends in prefixes.items()}
+            floor = max(total + prefix.guess for prefix, total in totals.items()) + max(scores) - 2 * reach
+            grown = {
+                prefix: (totals[prefix] + scores[-1], in_token + scores[prefix.token])
+                for prefix, (_, in_token) in prefixes.items()
+            }
+            for prefix, (in_blank, _) in prefixes.items():
+                for token in tokens:
+                    score = scores[token] + (in_blank if token == prefix.token else totals[prefix])
+                    if score + prefix.guess > floor:
+                        child = prefix.child(token, bias)
+                        child_blank, child_token = grown.get(child, (_NEVER, _NEVER))
+                        grown[child] = child_blank, _add(child_token, score)
+            prefixes = dict(
+                heapq.nlargest(beam, grown.items(), key=lambda item: _add(*item[1]) + item[0].guess)
+            )
+        self.prefixes = prefixes
+
+    def best(self, count: int, ended: bool = True) -> NBest:
+        """Until the text has `ended`, its last word may yet go on."""
+        scores = {
+            prefix: _add(*ends) + (self.bias.final(prefix.state) if ended else prefix.guess)
+            for prefix, ends in self.prefixes.items()
         }
-        for prefix, (in_blank, _) in prefixes.items():
-            for token in tokens:
-                score = scores[token] + (in_blank if token == prefix.token else totals[prefix])
-                if score + prefix.guess > floor:
-                    child = prefix.child(token, bias)
-                    child_blank, child_token = grown.get(child, (_NEVER, _NEVER))
-                    grown[child] = child_blank, _add(child_token, score)
-        prefixes = dict(heapq.nlargest(beam, grown.items(), key=lambda item: _add(*item[1]) + item[0].guess))
-    finals = {prefix: _add(*ends) + bias.final(prefix.state) for prefix, ends in prefixes.items()}
-    best = heapq.nlargest(nbest, finals, finals.__getitem__)
-    return [Hypothesis(prefix.tokens(), finals[prefix]) for prefix in best]
+        return [
+            Hypothesis(each.tokens(), scores[each])
+            for each in heapq.nlargest(count, scores, scores.__getitem__)
+        ]
+
+
+class LiveCtcSearch:
+    """Searches an utterance whose frames are still arriving. Its best hypothesis has spans."""
+
+    def __init__(self, search: Search, pieces: Sequence[str]) -> None:
+        beam, self._blank = search.beam or 1, len(pieces)
+        self._beam = _FrameSearch(Bias(search, pieces), beam) if beam > 1 or search.is_biased else None
+        self._log_probs: list[np.ndarray] = []
+        self._aligned = Hypothesis((), 0.0)
+        # The best class of each frame.
+        self._tokens: list[int] = []
+        self._spans: list[Span] = []
+        self._num_frames, self._score = 0, 0.0
+
+    def advance(self, log_probs: Tensor) -> None:
+        if self._beam:
+            self._log_probs.append(frames := log_probs.cpu().numpy())
+            self._beam.advance(frames)
+            if (frames.argmax(1) != self._blank).any():  # The last token may have gone on.
+                self._aligned = Hypothesis((), 0.0)
+            return
+        for score, token in zip(*(best.tolist() for best in log_probs.max(-1)), strict=True):
+            span = Span(self._num_frames, self._num_frames + 1, math.exp(score))
+            if self._tokens[-1:] == [token] and (last := self._spans[-1]).stop == span.start:
+                self._spans[-1] = Span(last.start, span.stop, max(last.probability, span.probability))
+            elif token != self._blank and not math.isnan(score):
+                self._tokens.append(token)
+                self._spans.append(span)
+            self._num_frames, self._score = span.stop, self._score + score
+
+    def best(self, count: int, ended: bool) -> NBest:
+        if not self._beam:
+            return [Hypothesis(tuple(self._tokens), self._score, spans=tuple(self._spans))]
+        best, *others = self._beam.best(count, ended)
+        if best.tokens and best.tokens != self._aligned.tokens:
+            self._aligned = replace(best, spans=align(np.concatenate(self._log_probs), best.tokens))
+        return [replace(best, spans=self._aligned.spans) if best.tokens else best, *others]
 
 
 def _add(first: float, second: float) -> float:

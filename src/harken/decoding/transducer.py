@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -64,12 +64,41 @@ _Pool = dict[tuple[int, tuple[int, ...]], _Path]
 
 
 def transducer_search(search: Search, output: TransducerOutput) -> list[NBest]:
+    searcher = _searcher(search, output)
+    searcher.run()
+    return searcher.best(search.nbest)
+
+
+class LiveTransducerSearch:
+    """Searches an utterance whose frames are still arriving. Its hypotheses have spans."""
+
+    def __init__(
+        self, search: Search, output_for: Callable[[Tensor], TransducerOutput], no_frames: Tensor
+    ) -> None:
+        """`output_for` gives that of one row, from all its projected frames so far."""
+        self._output_for, self._frames = output_for, no_frames
+        self._searcher = _searcher(search.model_copy(update={"timestamps": True}), output_for(no_frames))
+        self._searcher.is_live = True
+
+    def advance(self, frames: Tensor) -> None:
+        self._frames = torch.cat([self._frames, frames])
+        self._searcher.output, self._searcher.lengths = self._output_for(self._frames), [len(self._frames)]
+        self._searcher.run()
+
+    def best(self, count: int, ended: bool) -> NBest:
+        return self._searcher.best(count, ended)[0]
+
+
+def _searcher(search: Search, output: TransducerOutput) -> "_Greedy | _Beam":
     greedy = (search.beam or 1) == 1 and not search.is_biased
-    return (_Greedy if greedy else _Beam)(search, output).run()
+    return (_Greedy if greedy else _Beam)(search, output)
 
 
 class _Searcher:
     """What the two searches share: scoring paths, extending them, and turning them into hypotheses."""
+
+    is_live = False
+    """Whether more frames may come, so that a duration can reach beyond those at hand."""
 
     def __init__(self, search: Search, output: TransducerOutput) -> None:
         self.search, self.output, self.blank = search, output, output.joiner.blank
@@ -100,7 +129,9 @@ class _Searcher:
     ) -> _Path:
         """A blank takes a frame at least, and so does the last token that a frame is allowed."""
         row, text, frame, score, spans, symbols = path
-        stop, score = min(frame + max(duration, 1), self.lengths[row]), score + label_score + duration_score
+        stop, score = frame + max(duration, 1), score + label_score + duration_score
+        if not self.is_live:
+            stop = min(stop, self.lengths[row])
         if label == self.blank:
             return _Path(row, text, stop, score, spans)
         text = _Text((*text.tokens, label), text.state, text.bias_state)
@@ -115,14 +146,14 @@ class _Searcher:
     def is_capped(self, path: _Path) -> bool:
         return len(path.text.tokens) >= self.output.caps[path.row]
 
-    def hypothesis(self, path: _Path) -> Hypothesis:
+    def hypothesis(self, path: _Path, ended: bool) -> Hypothesis:
         tokens, spans = path.text.tokens, path.spans
         flags = {"capped": self.is_capped(path), "looping": loops(tokens)}
         # Tokens of one frame would overlap, so each ends where the next begins.
         apart = [span._replace(stop=min(span.stop, after.start)) for span, after in pairwise(spans)]
         return Hypothesis(
             tokens,
-            path.score + (self.bias.final(path.text.bias_state) if self.bias else 0.0),
+            path.score + self.bias.final(path.text.bias_state) if self.bias and ended else path.rank,
             tuple(name for name in flags if flags[name]),
             (*apart, *spans[-1:]) if self.search.timestamps else (),
             math.prod(span.probability ** (1 / len(spans)) for span in spans) if spans else None,
@@ -132,8 +163,12 @@ class _Searcher:
 class _Greedy(_Searcher):
     """Each row goes at its own pace, and leaves the batch at its last frame."""
 
-    def run(self) -> list[NBest]:
-        paths = self.starts()
+    def __init__(self, search: Search, output: TransducerOutput) -> None:
+        super().__init__(search, output)
+        self.paths = self.starts()
+
+    def run(self) -> None:
+        paths = self.paths
         while going := [p for p in paths if p.frame < self.lengths[p.row] and not self.is_capped(p)]:
             classes, durations = (each.max(-1) for each in self.log_probs(going))
             best = torch.stack([classes.indices, durations.indices, classes.values, durations.values], 1)
@@ -141,7 +176,9 @@ class _Greedy(_Searcher):
                 if math.isnan(scores[0]):  # A diverged model writes nothing.
                     label, scores = self.blank, [-math.inf, 0.0]
                 paths[path.row] = self.extend(path, int(label), self.durations[int(index)], *scores)
-        return [[self.hypothesis(path)] for path in paths]
+
+    def best(self, count: int, ended: bool = True) -> list[NBest]:
+        return [[self.hypothesis(path, ended)] for path in self.paths]
 
 
 class _Beam(_Searcher):
@@ -152,9 +189,10 @@ class _Beam(_Searcher):
         self.beam = search.beam or 1
         # How far below the best a path is still followed. A list needs its unlikely entries too.
         self.margin = 2 * (5 + math.log(self.beam)) if search.nbest == 1 else math.inf
+        self.pools: list[_Pool] = [{(0, ()): path} for path in self.starts()]
 
-    def run(self) -> list[NBest]:
-        pools: list[_Pool] = [{(0, ()): path} for path in self.starts()]
+    def run(self) -> None:
+        pools = self.pools
         while groups := list(filter(None, map(self._take_earliest, pools, self.lengths))):
             labels, scores, durations = self._arcs(list(chain.from_iterable(groups)))
             ends = np.cumsum([len(group) for group in groups])
@@ -164,11 +202,18 @@ class _Beam(_Searcher):
                     pools[group[0].row],
                     self._best_extensions(group, labels[own], scores[own], durations[own]),
                 )
-        lists = (
-            sorted(map(self.hypothesis, pool.values()), key=lambda found: -found.score) for pool in pools
-        )
+
+    def best(self, count: int, ended: bool = True) -> list[NBest]:
+        lists = []
+        for pool, length in zip(self.pools, self.lengths, strict=True):
+            final: _Pool = {}  # Live paths may have gone past the last frame, each by its own duration.
+            _merge(final, (path._replace(frame=length) for path in pool.values()))
+            paths = final.values() if ended else heapq.nlargest(count, final.values(), lambda path: path.rank)
+            lists.append(
+                sorted((self.hypothesis(path, ended) for path in paths), key=lambda found: -found.score)
+            )
         # Nothing finishes where a diverged model gives NaN.
-        return [found[: self.search.nbest] or [Hypothesis((), -math.inf)] for found in lists]
+        return [found[:count] or [Hypothesis((), -math.inf)] for found in lists]
 
     def _take_earliest(self, pool: _Pool, length: int) -> list[_Path]:
         """Those that the beam keeps. Paths further on compete with them, since a score only falls."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harken.errors import HarkenError
 from harken.registry import Registry
 from harken.sequences import Padded
 from harken.spec import Spec
@@ -58,6 +59,13 @@ class Encoder(nn.Module, ABC):
     def tapped(self, inputs: Padded, seeds: Sequence[int] | None, blocks: Sequence[int]) -> list[Padded]:
         """The frames after each of `blocks`, and then the output."""
         return [self(inputs, seeds)]
+
+    def require_streaming(self) -> None:
+        if not self.streams:
+            raise HarkenError(
+                "This model hears only whole clips, and cannot stream. Leave the chunk size out, or train a "
+                "Conformer, Transformer or LSTM with encoder.streaming=true."
+            )
 
     def in_chunks(self, inputs: Padded, chunk_frames: int) -> Padded:
         """As `forward`, but no frame hears the audio of a later chunk. It is what `step` must give."""

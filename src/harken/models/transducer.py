@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from harken.batch import Batch, Languages
 from harken.decoding.methods import CtcOutput
 from harken.decoding.search import Search
-from harken.decoding.transducer import TransducerOutput
+from harken.decoding.transducer import LiveTransducerSearch, TransducerOutput
 from harken.encoders import Encoder
 from harken.errors import HarkenError
 from harken.models.base import MODELS, Loss, Model, ModelSpec, OutputCap, Rejection, SpeechFacts
@@ -126,10 +126,22 @@ class TransducerModel(Model):
     def outputs(self, inputs: Padded, search: Search, languages: Languages) -> dict[str, Any]:
         frames = self.encoder(inputs)
         projected = frames.with_data(self.joiner.frame_projection(frames.grid()))
-        limits = self.cap(inputs.lengths / self.encoder.sample_rate).tolist(), self.spec.max_symbols_per_frame
-        own = TransducerOutput(projected, self.predictor, self.joiner, self.pieces, *limits)
+        own = self._output(projected, inputs.lengths / self.encoder.sample_rate)
         ctc = {"ctc": CtcOutput(self.head.log_probs(frames), self.pieces)} if self.head else {}
         return {"transducer": own, **ctc}
+
+    def live_search(self, search: Search) -> LiveTransducerSearch:
+        """It takes frames as the joiner projects them."""
+
+        def output_for(frames: Tensor) -> TransducerOutput:
+            row = Padded(frames[None], torch.tensor([len(frames)]))
+            return self._output(row, row.lengths * self.encoder.frame_seconds)
+
+        return LiveTransducerSearch(search, output_for, self.joiner.output.weight.new_zeros(0))
+
+    def _output(self, projected: Padded, seconds: Tensor) -> TransducerOutput:
+        limits = self.cap(seconds).tolist(), self.spec.max_symbols_per_frame
+        return TransducerOutput(projected, self.predictor, self.joiner, self.pieces, *limits)
 
     def reject_reason(self, num_samples: int, tokens: Sequence[int]) -> Rejection | None:
         num_frames = int(self.encoder.output_lengths(torch.tensor([num_samples])))

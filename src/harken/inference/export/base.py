@@ -36,7 +36,7 @@ def export(model: str, out: Path, to: str, **options: Any) -> str:
     if to not in (targets := EXPORTS.kinds()):
         raise HarkenError(f"There is no export target '{to}'. {suggest(to, targets)}")
     if ignored := options.keys() - targets[to].options:
-        raise HarkenError(f"--to {to} has no --{min(ignored)}. Leave it out.")
+        raise HarkenError(f"--to {to} has no --{min(ignored).replace('_', '-')}. Leave it out.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise HarkenError(f"{out} exists. Name a new or empty folder.")
     saved = SavedModel.load(model)
