@@ -81,17 +81,23 @@ def lead_in(clip: np.ndarray, rate: int) -> int:
 
 
 def trim_silence(clip: np.ndarray, rate: int) -> np.ndarray:
+    return clip[heard_part(clip, rate)]
+
+
+def heard_part(clip: np.ndarray, rate: int) -> slice:
     """Without the silence at either end. Nothing is left of a silent clip, or one too short for a word."""
     if clip.ndim > 1:
-        return clip
+        return slice(0, len(clip))
     size = max(1, round(_FRAME_SECONDS * rate))
     if not (count := len(clip) // size):
-        return clip[:0]
+        return slice(0, 0)
     # A short word may be steady, but is not faint as well.
     is_short_and_faint = count < _LEAST_FRAMES and np.abs(clip).max() < _FAINT
     window = count if is_short_and_faint else min(max(count, _LEAST_FRAMES // 2), _LEAST_FRAMES)
     heard = np.flatnonzero(~_silent_frames(clip, size, window))
-    return clip[heard[0] * size : (heard[-1] + 1) * size] if len(heard) else clip[:0]
+    return (
+        slice(int(heard[0]) * size, min(int(heard[-1] + 1) * size, len(clip))) if len(heard) else slice(0, 0)
+    )
 
 
 def _runs(samples: np.ndarray, size: int, first: int, last: int) -> Iterator[tuple[bool, np.ndarray]]:
