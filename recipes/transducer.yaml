@@ -4,9 +4,9 @@ defaults:
   - override /model: transducer
 
 model:
-  durations: [0, 1, 2, 3, 4]  # On AN4's dev set, an RNN-T joiner dropped twice as many words.
+  durations: auto  # TDT, unless it streams. On AN4's dev set, an RNN-T joiner dropped twice as many words.
   loss: auto
-  search: {beam: 4}
+  search: {beam: auto}
 
 # On little data the predictor overrules the audio. More CTC and dropout take AN4's dev WER from 10.6 to 8.0.
 # At `tiny`, the weight decay is that of ctc_attention.

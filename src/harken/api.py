@@ -118,6 +118,7 @@ def evaluate(
     from harken.data.memory import as_path
     from harken.data.sets import read_test_set
     from harken.inference.evaluation import decode_corpus, normalizer_for, prepare_folder, write_evaluation
+    from harken.inference.latency import with_latency
     from harken.report import ScoredSet
     from harken.scoring import group_fields, score
     from harken.text.normalizers import Normalizer
@@ -135,6 +136,8 @@ def evaluate(
     transcripts = decode_corpus(recognizer, clips, batch_seconds, show_bar=True)
     normalize = normalizer_for(recognizer, corpus, normalize)
     result = score(transcripts, normalize, fields)
+    if recognizer.search.chunk_ms:
+        result = with_latency(result, recognizer, clips)
     if out:
         scored = ScoredSet(path.absolute().name, corpus, transcripts, result)
         write_evaluation(out, recognizer, scored, normalize)

@@ -145,6 +145,22 @@ def test_pruning_only_loses_paths_and_always_leaves_one(durations):
     assert (narrow > exact + 1).any()
 
 
+def test_a_monotonic_transducer_sums_its_paths_and_keeps_some_when_pruned():
+    model, (frames, texts) = small_transducer(durations=(1,)), example([(5, 2), (4, 0), (4, 3)])
+    rows = zip(all_logits(model, frames, texts), frames.lengths, texts.rows(), strict=True)
+    losses = torch.stack([every_path(logits[:count], text, (1,)) for logits, count, text in rows])
+    torch.testing.assert_close(
+        own(model, frames, texts), with_gradients(model, frames, losses), atol=1e-4, rtol=1e-5
+    )
+    frames, texts = example([(40, 39), (30, 20), (60, 25), (1, 0)], scale=100)
+    exact = model.transducer_losses(frames, texts)["transducer"]
+    pruned = small_transducer(durations=(1,), loss="pruned", prune_range=2).transducer_losses(frames, texts)
+    assert torch.stack(list(pruned.values())).isfinite().all()
+    assert (pruned["transducer"] >= exact - 1e-2).all()
+    assert model.reject_reason(640 * 5 + 240, [1] * 5).reason == "text_too_long"
+    assert model.reject_reason(640 * 5 + 240, [1] * 4) is None
+
+
 def test_the_band_follows_a_sharp_alignment():
     model, text = small_transducer(loss="pruned", prune_range=3), torch.arange(8)
     spoken_at = torch.tensor([1, 2, 3, 4, 25, 26, 27, 38])

@@ -35,7 +35,12 @@ _BY_SUFFIX = {f".{form}": form for form in ("json", "srt", "vtt", "ctm", "csv")}
 
 def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     _add_model_arguments(parser)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="audio files, folders of them, or corpora")
+    parser.add_argument(
+        "audio",
+        nargs="+",
+        metavar="AUDIO",
+        help="audio files, folders of them, or corpora; with --chunk-ms, - is standard input",
+    )
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=_FORMATS, help="the default follows --out's suffix, or is text")
     add("--json", dest="format", action="store_const", const="json", help="a line for each input")
@@ -47,6 +52,7 @@ def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_transcribe(arguments: argparse.Namespace) -> int:
+    from harken.cli.listening import listen, standard_input
     from harken.inference.transcribing import Output, expand, transcribe
 
     asked = {"words": arguments.timestamps, "confidence": arguments.timestamps, "nbest": arguments.nbest}
@@ -55,11 +61,20 @@ def run_transcribe(arguments: argparse.Namespace) -> int:
     form = arguments.format or ("json" if extras and by_suffix in (None, "manifest") else by_suffix or "text")
     if (arguments.nbest and form != "json") or (arguments.timestamps and form in ("text", "csv", "manifest")):
         raise HarkenError(f"--format {form} has no place for what --timestamps or --nbest add. Use --json.")
-    inputs, files = expand(arguments.audio, read_options(arguments))
+    if is_live := "-" in arguments.audio:
+        inputs, files = (
+            [standard_input(arguments.audio, arguments.chunk_ms, form, arguments.nbest)],
+            list[Path](),
+        )
+    else:
+        inputs, files = expand(arguments.audio, read_options(arguments))
     output = Output(form, arguments.out, inputs, extras)
     options = _search_options(arguments) | {"timestamps": arguments.timestamps or form == "ctm"}
     recognizer = harken.load(arguments.model, arguments.device, **options)
     output.require_safe([*files, *recognizer.files, *map(expand_home, arguments.hotwords or ())])
+    if is_live:
+        listen(recognizer, inputs[0], output if arguments.out or form != "text" else None)
+        return 0
     if form in ("srt", "vtt", "manifest") and recognizer.model.has_word_times:
         recognizer = recognizer.with_options(timestamps=True)
     # Lines on the same terminal would tear the bar: several show the progress themselves, and one waits.
@@ -163,14 +178,19 @@ def _print_alignment(arguments: argparse.Namespace, row: Any) -> None:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a model folder or a Hugging Face name")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
-    parser.add_argument("--to", required=True, metavar="TARGET", help="onnx or transformers")
-    parser.add_argument("--int8", action="store_true", help="for onnx: store the matrices in 8 bits")
+    parser.add_argument("--to", required=True, metavar="TARGET", help="onnx, sherpa-onnx or transformers")
+    parser.add_argument(
+        "--int8", action="store_true", help="for onnx and sherpa-onnx: store the matrices in 8 bits"
+    )
+    parser.add_argument("--chunk-ms", type=float, metavar="MS", help="for sherpa-onnx: a streaming model")
 
 
 def run_export(arguments: argparse.Namespace) -> int:
     from harken.inference.export import export
 
-    options = {"int8": True} if arguments.int8 else {}
+    options: dict[str, Any] = {"int8": True} if arguments.int8 else {}
+    if arguments.chunk_ms is not None:
+        options["chunk_ms"] = arguments.chunk_ms
     finding = export(arguments.model, arguments.out, arguments.to, **options)
     log.info(f"Wrote {arguments.out}. {finding}")
     return 0
@@ -202,6 +222,7 @@ def _add_search_options(parser: argparse.ArgumentParser) -> None:
     add("--word-bonus", type=float, metavar="B", help="default 1")
     add("--hotwords", action="append", metavar="A,B", help="phrases to favour, or a file with one a line")
     add("--hotword-weight", type=float, metavar="W", help="the bonus for each of their characters; default 1")
+    add("--chunk-ms", type=float, metavar="MS", help="hear the audio as if live, such as in chunks of 320")
     add("--language", metavar="CODE", help="for Whisper; otherwise the row's or the model's; auto detects it")
     add("--task", choices=["transcribe", "translate"], help="for Whisper")
     add("--prompt", metavar="TEXT", help="for Whisper, what was said before; for SLAM-ASR, an instruction")

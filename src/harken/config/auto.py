@@ -91,17 +91,23 @@ def fill(settings: Settings, facts: CorpusFacts) -> Settings:
         return merge(settings, value)
 
     rules, auto_tokenizer = Rules.of(settings, facts), lookup(settings, "tokenizer") == {"kind": "auto"}
+    streaming = bool(lookup(settings, "encoder.streaming"))
     if lookup(settings, "tokenizer.kind") == "auto":
         settings = choose("tokenizer", tokenizer(facts) if auto_tokenizer else {"kind": "bpe"})
     if lookup(settings, "encoder.features.kind") == "auto":
         given = {key: value for key, value in lookup(settings, "encoder.features").items() if key != "kind"}
-        settings = choose("encoder.features", features(facts) | given)
+        settings = choose("encoder.features", features(facts, streaming) | given)
     if lookup(settings, "encoder.subsampling.factor") == "auto":
         spec = FeaturesSpec.parse(lookup(settings, "encoder.features") or {}, "encoder.features")
         factor = subsampling_factor(facts, spec.frames_per_second, auto_tokenizer)
         settings = choose("encoder.subsampling.factor", factor)
     if lookup(settings, "model.loss") == "auto":  # Commands and digits leave a transducer little to prune.
         settings = choose("model.loss", "pruned" if facts.closed_words is None else "exact")
+    # sherpa-onnx's transducer search takes a frame for each token, and is greedy unless it is told otherwise.
+    if lookup(settings, "model.durations") == "auto":
+        settings = choose("model.durations", [1] if streaming else [0, 1, 2, 3, 4])
+    if lookup(settings, "model.search.beam") == "auto":
+        settings = choose("model.search.beam", 1 if streaming else 4)
     if lookup(settings, "batch.seconds") == "auto":
         settings = choose("batch.seconds", max(1, round(_between(facts.hours, rules.batch_seconds) / 5) * 5))
     if facts.feature_dim is not None:  # Speed perturbation resamples a waveform.
@@ -132,10 +138,12 @@ def tokenizer(facts: CorpusFacts) -> dict[str, Any]:
     return {"kind": "bpe", "vocab_size": pieces}
 
 
-def features(facts: CorpusFacts) -> dict[str, Any]:
-    if facts.feature_dim is None:
-        return {"kind": "log_mel"}
-    return {"kind": "precomputed", "dim": facts.feature_dim, "sample_rate": facts.feature_rate}
+def features(facts: CorpusFacts, streaming: bool = False) -> dict[str, Any]:
+    """A model that streams gets those of sherpa-onnx, and no statistic of the utterance."""
+    live = {"normalization": "global"} if streaming else {}
+    if facts.feature_dim is not None:
+        return {"kind": "precomputed", "dim": facts.feature_dim, "sample_rate": facts.feature_rate} | live
+    return {"kind": "fbank", "gain_db": 10} | live if streaming else {"kind": "log_mel"}
 
 
 def subsampling_factor(facts: CorpusFacts, frames_per_second: float, auto_tokenizer: bool) -> int:

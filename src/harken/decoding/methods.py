@@ -71,8 +71,10 @@ SEARCHES: Table[Method] = Table("search method")
 SEARCHES.add("joint", Method(_joint, ("ctc", "decoder"), ("ctc_weight",)))
 SEARCHES.add("rescore", Method(_rescore, ("ctc", "rescorer"), ("ctc_weight", *_BIAS_OPTIONS)))
 SEARCHES.add("attention", Method(_attention, ("decoder",)))
-SEARCHES.add("transducer", Method(transducer_search, ("transducer",), ("timestamps", *_BIAS_OPTIONS)))
-SEARCHES.add("ctc", Method(_ctc, ("ctc",), _BIAS_OPTIONS))
+SEARCHES.add(
+    "transducer", Method(transducer_search, ("transducer",), ("timestamps", "chunk_ms", *_BIAS_OPTIONS))
+)
+SEARCHES.add("ctc", Method(_ctc, ("ctc",), ("chunk_ms", *_BIAS_OPTIONS)))
 
 
 def run_search(search: Search, outputs: Mapping[str, Any]) -> list[NBest]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from harken.spec import Spec
 
@@ -31,6 +31,8 @@ class Search(Spec):
     hotword_weight: NonNegativeFloat = 1.0
     """Added for each character of a hot word."""
     timestamps: bool = False
+    chunk_ms: PositiveFloat | None = None
+    """Hears a clip as if it were live, in chunks this long. The encoder must stream."""
     language: str | None = None
     """`auto` detects it, whatever the row and the model say."""
     task: Literal["transcribe", "translate"] | None = None

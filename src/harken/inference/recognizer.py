@@ -17,6 +17,7 @@ from harken.decoding.bias import Bias
 from harken.decoding.search import Search
 from harken.encoders.acceleration import check_kernels_for_decoding
 from harken.errors import HarkenError
+from harken.inference.live import CHUNK_MS, PAUSE_SECONDS, Live, live_log_probs, transcribe_live
 from harken.inference.long_audio import Hints, LongAudio
 from harken.inference.model_folder import SavedModel, model_files
 from harken.inference.transcription import Chunk, Transcription, assemble
@@ -43,6 +44,8 @@ class Recognizer:
     ) -> None:
         self.model, self.tokenizer, self.name = model, tokenizer, name
         self._options = search or Search()
+        if self._options.chunk_ms:
+            model.encoder.require_streaming()
         self.search = model.complete(self._options)
         if self.search.is_biased:
             Bias(self.search, tokenizer.pieces)  # A bad file or hot word shows now, before any audio is read.
@@ -84,10 +87,25 @@ class Recognizer:
         """
         return list(self.with_options(**search).stream(self._read(audio, sample_rate), batch_seconds))
 
+    def listen(
+        self,
+        sample_rate: int = 16000,
+        chunk_ms: float | None = None,
+        *,
+        pause_seconds: float = PAUSE_SECONDS,
+        **search: Any,
+    ) -> Live:
+        """A live stream, to `feed` with samples and then `finish`. `pause_seconds` end an utterance."""
+        chunk_ms = self.search.chunk_ms or CHUNK_MS if chunk_ms is None else chunk_ms
+        chosen = self.with_options(chunk_ms=chunk_ms, **search).search
+        return Live(self.model, self.tokenizer, chosen, sample_rate, pause_seconds)
+
     def log_probs(
         self, audio: Audio, *, sample_rate: int | None = None, batch_seconds: float = BATCH_SECONDS
     ) -> list[np.ndarray]:
         """CTC's (frames, classes) for each clip. The classes are `tokenizer.pieces`, then the blank."""
+        if chunk_ms := self.search.chunk_ms:
+            return [live_log_probs(self.model, chunk_ms, clip) for clip in self._read(audio, sample_rate)]
         long_audio = LongAudio(self.model, self.tokenizer, batch_seconds)
         rows = self._by_length(
             self._read(audio, sample_rate),
@@ -109,6 +127,9 @@ class Recognizer:
 
         Any `languages` and `prompts` are the rows' own, and must cover them all. The search's overrule them.
         """
+        if self.search.chunk_ms:
+            yield from (transcribe_live(self.model, self.tokenizer, self.search, clip) for clip in clips)
+            return
         long_audio = LongAudio(self.model, self.tokenizer, batch_seconds)
         # Some hypotheses may spell the same text, so a list is taken from the whole beam.
         wide = self.search.model_copy(update={"nbest": self.search.beam if self.search.nbest > 1 else 1})
