@@ -30,6 +30,7 @@ RECIPES = {
     ],
     "slam_asr": ["model.llm.lora.rank=1"],
     "finetune_ctc": ["encoder.lora.rank=1"],
+    "finetune_speech_llm": ["model.lora.rank=1"],
     "finetune_transducer": ["encoder.lora.rank=1", "encoder.top_layers=1"],
     "finetune_whisper": ["model.lora.rank=1"],
 }

@@ -110,6 +110,7 @@ def family_arguments(recipe, hub, folder, *overrides):
             "model.projector.hidden_dim=8",
         ],
         "finetune_ctc": lambda: [f"encoder={hub('wav2vec2')}"],
+        "finetune_speech_llm": lambda: [f"model.source={hub('qwen3-asr')}", "model.language=en"],
         "finetune_transducer": lambda: [f"encoder={hub('parakeet-tdt')}"],
         "finetune_whisper": lambda: [
             f"encoder={hub('whisper')}",

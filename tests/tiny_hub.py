@@ -2,6 +2,7 @@
 
 import json
 
+import tiny_speech_llms
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -196,6 +197,7 @@ _MAKERS = {
     "gpt2": _gpt2,
     "llama": _llama,
     "gemma4": _gemma4,
+    **tiny_speech_llms.MAKERS,
 }
 ENCODER_FAMILIES = list(_MAKERS)[:7]
 

@@ -14,6 +14,7 @@ GENERAL = {
     "transducer",
     "slam_asr",
     "finetune_ctc",
+    "finetune_speech_llm",
     "finetune_transducer",
     "finetune_whisper",
 }

@@ -13,6 +13,7 @@ import pytest
 
 COMMIT = "c0ffee" + "0" * 34
 SHARD = "model.safetensors-00001-of-00001.safetensors"
+ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 PROGRAM = """
 import sys
 from harken import HarkenError
@@ -32,6 +33,7 @@ def endpoint(hub):
     files[SHARD] = files.pop("model.safetensors")
     files["model.safetensors.index.json"] = json.dumps({"weight_map": {"a": SHARD, "b": SHARD}}).encode()
     files |= {"pytorch_model.bin": b"the same weights again", "modeling.py": b"print('code')"}
+    files |= dict.fromkeys(ADAPTER, b"{}")
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -80,5 +82,6 @@ def test_a_name_is_pinned_with_the_shards_of_its_index_and_an_unknown_one_is_exp
     )
     assert process.returncode == 0, process.stderr
     found, missing = process.stdout.splitlines()
-    assert found == f"{COMMIT} config.json {SHARD} model.safetensors.index.json preprocessor_config.json"
+    files = *ADAPTER, "config.json", SHARD, "model.safetensors.index.json", "preprocessor_config.json"
+    assert found.split() == [COMMIT, *files]
     assert "'no/such' is not a folder, and cannot be downloaded" in missing

@@ -31,7 +31,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 _LENGTH = "max_steps", "max_epochs"
 _PATHS = (
     *("run_dir", "data.root", "augment.noise", "augment.reverb", "data.train", "data.dev", "data.test"),
-    *("init_from", "encoder.source", "model.llm.source"),
+    *("init_from", "encoder.source", "model.source", "model.llm.source"),
     *("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
 )
 _SHORTHANDS = {"llm": "model.llm.source", "projector": "model.projector.kind"}
@@ -186,7 +186,7 @@ def _honour_overrides(
             f"{ignored[0]} would have no effect, since {choices['recipe']} spells that part out. "
             "Change its settings one by one, or use a general recipe."
         )
-    for part in ("encoder", "model.llm"):
+    for part in ("encoder", "model", "model.llm"):
         if f"{part}.source" in changed and f"{part}.revision" not in changed:
             lookup(settings, part).pop("revision", None)  # It belongs to the recipe's own source.
 

@@ -43,7 +43,7 @@ class Recipe:
         load_plugins(settings["plugins"])
         if settings.get("size") == "auto":
             settings["size"] = auto.size(facts)
-        settings = _inherit_from_saved_model(settings, self.overridden)
+        settings = _share_source(_inherit_from_saved_model(settings, self.overridden))
         settings = _settle_default_size(settings, self.overridden)
         settings = _suit_pretrained_encoder(_with_size(settings), self.overridden)
         settings = auto.fill(settings, facts)
@@ -97,6 +97,15 @@ def _settle_default_size(settings: Settings, overridden: Collection[str]) -> Set
     if encoder.get("frozen") or encoder.get("freeze_convolutions") is False:  # LoRA would undo either.
         return merge({"encoder": {"lora": None}}, settings)
     return settings
+
+
+def _share_source(settings: Settings) -> Settings:
+    """A speech LLM is one model, so naming either its encoder or its LLM names both."""
+    if lookup(settings, "model.kind") != "speech_llm" or lookup(settings, "encoder.kind") != "pretrained":
+        return settings
+    parts = settings["encoder"], settings["model"]
+    shared = {key: part[key] for part in parts for key in ("source", "revision") if part.get(key)}
+    return merge({"encoder": shared, "model": shared}, settings)
 
 
 def _with_size(settings: Settings) -> Settings:

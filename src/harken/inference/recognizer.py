@@ -47,7 +47,7 @@ class Recognizer:
         if self._options.chunk_ms:
             model.encoder.require_streaming()
         self.search = model.complete(self._options)
-        if self.search.is_biased:
+        if self.search.is_biased and "hotwords" not in model.search_options:
             Bias(self.search, tokenizer.pieces)  # A bad file or hot word shows now, before any audio is read.
         self.input_format = InputFormat(model.encoder.sample_rate, model.encoder.feature_dim)
 

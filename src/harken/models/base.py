@@ -159,6 +159,9 @@ class Model(nn.Module, ABC):
     def require_languages(self, languages: Iterable[str | None], search: Search | None = None) -> None:
         """Raise `HarkenError` unless these languages can be trained on or, given a search, decoded."""
 
+    def require_prompt(self, prompt: str, num_samples: int, num_tokens: int) -> None:
+        """Raise `HarkenError` unless a row's prompt fits beside its clip and the tokens of its text."""
+
     def languages_of(self, inputs: Padded, search: Search) -> Languages:
         """Those in which clips would be decoded if their rows named none."""
         return [None] * len(inputs)

@@ -197,6 +197,8 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         with disable_progress_bars():
             folder = fetch(_SMALL_FILES, _commit(name, revision))
+            if _holds(folder, CONFIG_FILES):  # Granite Speech has an adapter beside its whole weights.
+                fetch(["adapter_model.safetensors"], folder.name)
         for whole in _WEIGHT_FILES:  # A repository often holds the same weights in several formats.
             index = folder / f"{whole}.index.json"
             shards = {*json.loads(index.read_bytes())["weight_map"].values()} if index.is_file() else set()

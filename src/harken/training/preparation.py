@@ -26,6 +26,7 @@ from harken.data.sets import Sets, join
 from harken.encoders.cache import FrameCache
 from harken.errors import HarkenError
 from harken.files import replacing
+from harken.inference.long_audio import LongAudio
 from harken.inference.model_folder import SavedModel
 from harken.models import SpeechFacts
 from harken.scoring import group_fields
@@ -115,6 +116,9 @@ def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, wri
     longest = float(corpus.seconds[usable].max())
     model.observe(SpeechFacts(screening.token_ids, top_token_rate, longest, corpus.languages))
     _require_languages(saved, experiment, corpus, join(sets.dev), *sets.test.values())
+    _require_prompts(saved, corpus.select(usable), min(experiment.augment.speeds), num_tokens)
+    for scored in (*sets.dev.values(), *sets.test.values()):
+        _require_prompts(saved, scored)
     if model.encoder.frozen_part():
         model.frame_cache = FrameCache(experiment.data.cache_mb * 2**20)
 
@@ -172,6 +176,26 @@ def _require_languages(saved: SavedModel, experiment: Experiment, train: Corpus,
     model.require_languages(train.languages)
     for corpus in scored:
         model.require_languages(corpus.languages, model.complete(experiment.validation.search))
+
+
+def _require_prompts(
+    saved: SavedModel, corpus: Corpus, speed: float = 1, num_tokens: np.ndarray | None = None
+) -> None:
+    """Rows with no `num_tokens` are only decoded, and so heard in pieces if they are long."""
+    model, prompted = saved.model, corpus.column("prompt").is_valid().to_numpy()
+    if "prompt" not in model.search_options or not prompted.any():
+        return
+    lengths = _input_format(saved).lengths(corpus, speed)
+    if num_tokens is None:
+        longest = LongAudio(model, saved.tokenizer, _SAFE_DEVICE_SECONDS).whole_length
+        lengths, num_tokens = lengths.clip(max=longest), np.zeros(len(corpus), int)
+    with progress_bar("Fitting prompts to the model", int(prompted.sum())) as advance:
+        for index, row in zip(prompted.nonzero()[0], corpus.select(prompted), strict=True):
+            try:
+                model.require_prompt(row.prompt or "", int(lengths[index]), int(num_tokens[index]))
+            except HarkenError as error:
+                raise HarkenError(f"{row.place}: {error}") from None
+            advance(1)
 
 
 def _input_format(saved: SavedModel) -> InputFormat:

@@ -1,4 +1,4 @@
-"""A fine-tuned wav2vec2-family, Parakeet or Whisper model as a folder that plain transformers loads."""
+"""A fine-tuned wav2vec2-family, Parakeet, Whisper or speech LLM as a folder that plain transformers loads."""
 
 import copy
 import json
@@ -12,8 +12,10 @@ from torch import Tensor
 from harken.errors import HarkenError
 from harken.inference.export import parakeet
 from harken.inference.export.base import EXPORTS, Target, require_agreement, trial_clips
+from harken.inference.export.speech_llm import export_speech_llm
 from harken.inference.model_folder import SavedModel
 from harken.models.ctc import CtcModel
+from harken.models.speech_llm import SpeechLlmModel
 from harken.models.transducer import TransducerModel
 from harken.models.whisper import WhisperModel
 from harken.models.whisper_decoder import run_decoder
@@ -21,6 +23,7 @@ from harken.pretrained import PretrainedEncoder
 from harken.pretrained.lora import merge_adapters
 from harken.pretrained.parakeet import Parakeet
 from harken.pretrained.source import Pretrained, quiet_transformers
+from harken.pretrained.speech_llm import SpeechLlmEncoder
 from harken.pretrained.whisper import Whisper
 from harken.sequences import Padded
 
@@ -33,17 +36,21 @@ def to_transformers(saved: SavedModel, folder: Path) -> str:
     model, encoder = saved.model, saved.model.encoder
     if isinstance(model, WhisperModel) and isinstance(encoder, Whisper):
         return _export_whisper(model, encoder, folder)
+    if isinstance(model, SpeechLlmModel):
+        return export_speech_llm(model, folder)
     if isinstance(model, CtcModel) and isinstance(encoder, Parakeet):
         return parakeet.export_ctc(model, encoder, saved.tokenizer.pieces, folder)
     if isinstance(model, TransducerModel) and isinstance(encoder, Parakeet):
         return parakeet.export_transducer(model, encoder, saved.tokenizer.pieces, folder)
-    is_wav2vec2 = isinstance(encoder, PretrainedEncoder) and not isinstance(encoder, Whisper)
+    is_wav2vec2 = isinstance(encoder, PretrainedEncoder) and not isinstance(
+        encoder, Whisper | SpeechLlmEncoder
+    )
     if isinstance(model, CtcModel) and is_wav2vec2:
         return _export_ctc(model, cast(PretrainedEncoder, encoder), saved.tokenizer.pieces, folder)
     raise HarkenError(
         f"transformers has no class for this {saved.architecture.model.kind} model. It takes Whisper, "
-        "CTC or a transducer on Parakeet, and CTC on an encoder of the wav2vec2 family. "
-        "Use `harken.load` or, for a transducer or a CTC head, --to onnx."
+        "a released speech LLM, CTC or a transducer on Parakeet, and CTC on an encoder of the wav2vec2 "
+        "family. Use `harken.load` or, for a transducer or a CTC head, --to onnx."
     )
 
 

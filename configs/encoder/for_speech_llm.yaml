@@ -1,0 +1,2 @@
+# The encoder of the model that `model.source` names.
+kind: pretrained
