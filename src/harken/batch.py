@@ -58,6 +58,13 @@ class Batch:
     def without_seeds(self) -> "Batch":
         return self._with(seeds=None)
 
+    def relabelled(self, rows: Sequence[int], targets: Padded) -> "Batch":
+        """Those rows alone, with other targets. The batch is on its device already."""
+        by_row = {name: vars(self)[name] for name in ("ids", "seeds", "languages", "prompts", "keys")}
+        chosen = {name: values and [values[row] for row in rows] for name, values in by_row.items()}
+        inputs = Padded.from_rows([self.inputs.data[row, : self.inputs.lengths[row]] for row in rows])
+        return self._with(inputs=inputs, targets=targets, **chosen)
+
     def to(self, device: torch.device | str) -> "Batch":
         """Any augmentation that was left to the device happens here, so a model never sees it undone."""
         inputs = self.inputs.to(device)

@@ -1,7 +1,8 @@
 """Cuts a long recording as its blocks arrive: at pauses, into windows, and around silence."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -32,6 +33,17 @@ def split_at_pauses(blocks: Iterable[np.ndarray], rate: int, max_length: int) ->
         held = held[cut:]
     if held is not None:
         yield held
+
+
+def spans_of_sound(blocks: Iterable[np.ndarray], rate: int, max_length: int) -> Iterator[tuple[int, int]]:
+    """The start and the length of pieces cut at pauses. Long silences lie between them."""
+    start = 0
+    for silent, marked in groupby(mark_silence(blocks, rate), key=itemgetter(0)):
+        stretch = map(itemgetter(1), marked)
+        for piece in stretch if silent else split_at_pauses(stretch, rate, max_length):
+            if not silent:
+                yield start, len(piece)
+            start += len(piece)
 
 
 def overlapping_windows(blocks: Iterable[np.ndarray], length: int, hop: int) -> Iterator[np.ndarray]:

@@ -53,7 +53,7 @@ def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_transcribe(arguments: argparse.Namespace) -> int:
     from harken.cli.listening import listen, standard_input
-    from harken.inference.transcribing import Output, expand, transcribe
+    from harken.inference.transcribing import Output, cut, expand, transcribe
 
     asked = {"words": arguments.timestamps, "confidence": arguments.timestamps, "nbest": arguments.nbest}
     extras = [field for field in asked if asked[field]]
@@ -77,10 +77,12 @@ def run_transcribe(arguments: argparse.Namespace) -> int:
         return 0
     if form in ("srt", "vtt", "manifest") and recognizer.model.has_word_times:
         recognizer = recognizer.with_options(timestamps=True)
+    if form == "manifest":
+        inputs = list(cut(inputs))
     # Lines on the same terminal would tear the bar: several show the progress themselves, and one waits.
     show_bar = len(inputs) == 1 or bool(arguments.out) or not sys.stdout.isatty()
     results = transcribe(recognizer, inputs, arguments.batch_seconds, show_bar)
-    output.write(list(results) if len(inputs) == 1 else results)
+    output.write(list(results) if len(inputs) == 1 else results, recognizer.name)
     return 2 if any(item.error for item in inputs) else 0
 
 

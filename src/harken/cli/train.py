@@ -20,6 +20,8 @@ _OVERRIDES = """\
 common overrides:
   data.train=PATH          your corpus, in any supported format, or [A,B]; also data.dev= and data.test=
   data=NAME data.root=DIR  a known corpus: {data}; the default, demo, is synthetic speech
+  data.unlabelled=PATH     audio with no text; teacher=MODEL labels it, or else the model in training does
+  data.replay=PATH         audio on which a fine-tuned model must go on behaving as it did
   encoder=NAME             {encoder}; a hub name; or a saved model's folder
   llm=NAME, projector=NAME for slam_asr: a hub name or folder; stack or conv
   init_from=MODEL          start from a saved model's weights
@@ -85,13 +87,18 @@ def _sweep(overrides: list[str], config_dir: Path | None) -> int:
 
 def _print_result(run: "Run") -> None:
     results = run.results
-    split = "test" if results["test"] else "dev"
-    scores = results[split]
-    key = "wer" if scores["wer"] == scores["mixed_error_rate"] else "mixed_error_rate"
-    low, high = scores[f"{key}_interval"]
+    split, outcome = "test" if results["test"] else "dev", "No score, for want of a dev or test set,"
+    if scores := results[split]:
+        key = "wer" if scores["wer"] == scores["mixed_error_rate"] else "mixed_error_rate"
+        low, high = scores[f"{key}_interval"]
+        name, before = "WER" if key == "wer" else "mixed error rate", results.get(f"untouched_{split}")
+        untouched = f"; untouched {before[key]:.2f}%" if before else ""
+        interval = f"95% interval {low:.1f} to {high:.1f}{untouched}"
+        outcome = f"{split.capitalize()} {name} {scores[key]:.2f}% ({interval})"
+    if not results["best_step"]:
+        print("\nTraining made the model worse on dev, so the result is the untouched model.", end="")
     print(
-        f"\n{split.capitalize()} {'WER' if key == 'wer' else 'mixed error rate'} {scores[key]:.2f}% "
-        f"(95% interval {low:.1f} to {high:.1f}) after {results['steps']:,} steps and "
+        f"\n{outcome} after {results['steps']:,} steps and "
         f"{results['train_seconds'] / 60:.1f} min. The model is in {run.path / 'model'}, "
         f"and {run.path / 'report.html'} explains the run."
     )

@@ -31,6 +31,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 _LENGTH = "max_steps", "max_epochs"
 _PATHS = (
     *("run_dir", "data.root", "augment.noise", "augment.reverb", "data.train", "data.dev", "data.test"),
+    *("data.replay", "data.unlabelled", "teacher"),
     *("init_from", "encoder.source", "model.source", "model.llm.source"),
     *("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
 )

@@ -152,6 +152,8 @@ class Experiment(Spec):
     data: DataSpec
     augment: AugmentSpec = AugmentSpec()
     init_from: str | None = None
+    teacher: str | None = None
+    """The model that labels `data.unlabelled`. With none, the model in training does."""
     keep_vocabulary: bool = False
     """Whether the vocabulary of `init_from` is kept, if it covers the text."""
     encoder_from: str | None = None
@@ -176,6 +178,22 @@ class Experiment(Spec):
             raise ValueError(
                 f"a {self.model.kind} model has no first stage. Set schedule.first_stage_share=0."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        if self.teacher and not self.data.unlabelled:
+            raise ValueError("the teacher has nothing to label. Set data.unlabelled=PATH.")
+        if self.teacher and self.data.weights:
+            raise ValueError(
+                "data.weights has no entry for a teacher's rows. Label them with `harken transcribe "
+                "--format manifest`, and list that manifest in data.train."
+            )
+        if self.data.unlabelled and not self.teacher:
+            if self.data.is_unlabelled:
+                raise ValueError("nothing has text to learn from. Set teacher=MODEL, or data.train=PATH.")
+            if self.trainer.strategy.startswith("fsdp"):
+                raise ValueError("a sharded model cannot label audio. Set teacher=MODEL, or leave out FSDP.")
         return self
 
     @model_validator(mode="after")

@@ -24,10 +24,16 @@ class ScheduleSpec(Spec):
     """Whether SpecAugment acts in the warm-up too. Masks delay the moment when CTC first finds alignments."""
     decay: Literal["linear", "cosine", "inverse_sqrt", "trapezoid"] = "linear"
     """`trapezoid` holds the peak for most of the run, and then falls as `linear` does."""
+    labelled_share: float = Field(0.25, ge=0, lt=1)
+    """The share of the main stage that passes before the model trains on its own labels."""
 
     @property
     def has_first_stage(self) -> bool:
         return bool(self.first_stage_share if self.first_stage_steps is None else self.first_stage_steps)
+
+    def self_trains(self, step: int, max_steps: int) -> bool:
+        first_stage = self.first_stage(max_steps)
+        return step >= first_stage + self.labelled_share * (max_steps - first_stage)
 
     def first_stage(self, max_steps: int) -> int:
         if self.first_stage_steps is None:

@@ -1,5 +1,6 @@
 """Checked training, dev and test sets, and the dev set that is split off where none is given."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ import numpy as np
 
 from harken.console import progress_bar
 from harken.data.audit import audit, overlap
-from harken.data.corpus import Corpus
+from harken.data.corpus import Corpus, python_values
 from harken.data.reading import ReadOptions
 from harken.data.screening import LeftOut, describe_losses, describe_seconds
 from harken.data.spec import DataSpec, SetPaths, SplitOptions
+from harken.data.utterance import LABELLED_BY
 from harken.errors import HarkenError
 
 log = logging.getLogger(__name__)
@@ -80,10 +82,11 @@ def make_sets(audited: Audited, spec: DataSpec) -> Sets:
     Corpus.concat([*train.values(), *dev.values(), *test.values()])  # Refuses audio mixed with features.
     for split, parts in (("dev", dev), ("test", test)):
         if parts:
+            _require_no_model_labels(f"data.{split}", join(parts))
             _report_overlap(join(train), join(parts), split, spec.allow_overlap or split == "dev")
     if not dev:
         train, dev = _split_off_dev(train, spec)
-    if not any(map(str.strip, join(dev).texts())):
+    if dev and not any(map(str.strip, join(dev).texts())):
         raise HarkenError(
             "The dev set has no words, so it cannot tell a good model from a bad one. Set data.dev."
         )
@@ -99,10 +102,17 @@ def make_sets(audited: Audited, spec: DataSpec) -> Sets:
 
 @progress_bar("Splitting off a dev set", None)
 def _split_off_dev(corpora: dict[str, Corpus], spec: DataSpec) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
-    splittable = {name: corpus for name, corpus in corpora.items() if len(corpus) > 1} or corpora
+    by_people = {name: np.flatnonzero(~model_labelled(corpus)) for name, corpus in corpora.items()}
+    if not (candidates := {name: rows for name, rows in by_people.items() if len(rows)}):
+        log.warning(
+            "Every row is model-labelled, so there is no dev set, and the run keeps its last weights. "
+            "Set data.dev to speech with true text, to see it learn and keep its best."
+        )
+        return corpora, {}
+    splittable = {name: rows for name, rows in candidates.items() if len(rows) > 1} or candidates
     held = {name: np.zeros(len(corpus), bool) for name, corpus in corpora.items()}
-    for name, corpus in splittable.items():
-        held[name], method = hold_out(corpus, spec.dev_share, spec.split_seed)
+    for name, rows in splittable.items():
+        held[name][rows], method = hold_out(corpora[name].select(rows), spec.dev_share, spec.split_seed)
         log.info(f"No dev set was given, so one is split off {name} {method}.")
     # Corpora may share clips, and one that any of them holds out must be trained on by none.
     digests = np.concatenate([corpus.array("digest")[held[name]] for name, corpus in corpora.items()])
@@ -113,7 +123,23 @@ def _split_off_dev(corpora: dict[str, Corpus], spec: DataSpec) -> tuple[dict[str
                 f"Every clip of {name} is also in the dev set that was split off. Set data.dev."
             )
     train = {name: corpus.select(~held[name]) for name, corpus in corpora.items()}
-    return train, {name: corpus.select(held[name]) for name, corpus in corpora.items() if held[name].any()}
+    dev = {name: corpora[name].select(rows[held[name][rows]]) for name, rows in by_people.items()}
+    return train, {name: corpus for name, corpus in dev.items() if len(corpus)}
+
+
+def model_labelled(corpus: Corpus) -> np.ndarray:
+    fields = python_values(corpus.column("fields"))
+    return np.array(
+        [LABELLED_BY in (text or "") and LABELLED_BY in json.loads(text) for text in fields], bool
+    )
+
+
+def _require_no_model_labels(name: str, corpus: Corpus) -> None:
+    if len(marked := corpus.select(model_labelled(corpus))):
+        raise HarkenError(
+            f"{len(marked):,} rows of {name}, such as {marked[0].place}, are model-labelled, and a score "
+            f"against them is no error rate. Correct each text, and then remove its `{LABELLED_BY}`."
+        )
 
 
 def hold_out(corpus: Corpus, share: float, seed: int) -> tuple[np.ndarray, str]:
@@ -150,6 +176,7 @@ def _clip_codes(corpus: Corpus) -> np.ndarray:
 def read_test_set(path: Path, options: ReadOptions) -> Corpus:
     corpus, losses = _audit(path, options)
     _require_whole(str(path), losses)
+    _require_no_model_labels(str(path), corpus)
     return corpus
 
 

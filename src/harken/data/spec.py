@@ -57,6 +57,17 @@ class DataSpec(SplitOptions):
     train: NamedPaths = Field(default_factory=dict)
     dev: NamedPaths = Field(default_factory=dict)
     test: NamedPaths = Field(default_factory=dict)
+    unlabelled: NamedPaths = Field(default_factory=dict)
+    """Audio with no text, for a teacher or the model itself to label."""
+    unlabelled_ratio: PositiveFloat = 1.0
+    """With no teacher: the unlabelled audio that a step adds, as a multiple of `batch.seconds`."""
+    min_confidence: float = Field(0.5, ge=0, le=1)
+    """The least that a model's label must have to be trained on."""
+    replay: NamedPaths = Field(default_factory=dict)
+    """Audio on which a fine-tuned model must go on writing what the untouched one does."""
+    replay_ratio: PositiveFloat = 0.5
+    replay_hours: PositiveFloat | None = None
+    """The most of it that is used. Unset, as much as there is training audio, and at least an hour."""
     weights: tuple[PositiveFloat, ...] | None = None
     """Each training corpus's share of the audio."""
     dev_share: float = Field(0.08, gt=0, lt=1)
@@ -73,7 +84,7 @@ class DataSpec(SplitOptions):
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
-        if not (self.train or self.corpus):
+        if not (self.train or self.corpus or self.unlabelled):
             raise ValueError("there is nothing to train on. Set data.train=PATH, or data=NAME.")
         if self.train and self.root:
             raise ValueError("root is the folder of a named corpus, and has no effect beside train. Set one.")
@@ -81,13 +92,23 @@ class DataSpec(SplitOptions):
 
     @property
     def name(self) -> str:
-        return "+".join(self.train) or str(self.corpus)
+        return "+".join(self.unlabelled if self.is_unlabelled else self.train) or str(self.corpus)
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """The demo is every recipe's default, and must not join a user's audio."""
+        return bool(self.unlabelled) and not self.train and self.corpus in (None, "demo")
+
+    @property
+    def is_demo(self) -> bool:
+        return self.corpus == "demo" and not (self.train or self.unlabelled)
 
     def locate(self) -> SetPaths:
         """Where each set is, after any download. A folder of splits supplies those not set by hand."""
         paths: SetPaths = {"train": {}, "dev": {}, "test": {}}
         sources = {name: _parts_of(path) for name, path in self.train.items()}
-        for name, parts in (sources or {self.name: corpora.locate(self.name, self.root)}).items():
+        known = {} if sources or self.is_unlabelled else {self.name: corpora.locate(self.name, self.root)}
+        for name, parts in (sources or known).items():
             for part, path in parts.items():
                 split = split_of(part)
                 if split is None:

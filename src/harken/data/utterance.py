@@ -13,6 +13,8 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 shown = _short.repr
 """A value as a message quotes it."""
+LABELLED_BY = "labelled_by"
+"""The field that marks a row as model-labelled, and names the model."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ import numpy as np
 
 from harken.audio.reading import open_clip
 from harken.audio.source import Source
+from harken.audio.splitting import spans_of_sound
 from harken.console import console, progress_bar
 from harken.data import discovery
 from harken.data.listing import is_audio, walk
@@ -25,7 +26,7 @@ from harken.data.loading.clips import InputFormat, file_source
 from harken.data.manifest import TRANSCRIPT_COLUMNS, ManifestLines, guarded
 from harken.data.reading import Reading, ReadOptions
 from harken.data.selection import select_rows
-from harken.data.utterance import Problem, Utterance, examples
+from harken.data.utterance import LABELLED_BY, Problem, Utterance, examples
 from harken.errors import HarkenError
 from harken.files import AUDIO_SUFFIXES, expand_home, naming, replacing, require_safe_output
 from harken.inference import captions
@@ -35,6 +36,9 @@ from harken.inference.transcription import Transcription
 log = logging.getLogger(__name__)
 
 _NOT_TEXT = AUDIO_SUFFIXES | {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".gz", ".zip"}
+
+PIECE_SECONDS = 20.0
+_WHOLE_PIECES = 1.25  # A clip up to this many pieces long stays whole. At 25 s it fits Whisper, slowed too.
 
 
 @dataclass
@@ -110,8 +114,54 @@ def _from_row(row: Utterance | Problem) -> Input:
     return Input(f"{path}#{member}" if member else path, row.source, row.id, row=row)
 
 
+def cut(inputs: Sequence[Input], piece_seconds: float = PIECE_SECONDS) -> Iterator[Input]:
+    """Inputs of a length that trains, each with a row that has its duration, or else with an error."""
+    with progress_bar("Cutting at pauses", len(inputs)) as advance:
+        for item, stem in zip(inputs, _unique_stems(inputs), strict=True):
+            try:
+                sources = _pieces(item.source, piece_seconds) if item.source else [None]
+            except HarkenError as error:
+                item.error, sources = str(error), [None]
+            if not sources:
+                log.warning(f"{item.name} is silent throughout, so it gets no row.")
+            for number, source in enumerate(sources, 1):
+                if source is None:
+                    yield replace(item, source=None)
+                    continue
+                row = item.row or Utterance(stem, "", source, item.name, 1)
+                row = replace(row, source=source, id=f"{row.id}-{number:04}" if sources[1:] else row.id)
+                yield Input(item.audio, source, row.id, row=row)
+            advance(1)
+
+
+def _pieces(source: Source, piece_seconds: float) -> list[Source]:
+    if source.storage == "features" or 0 < (source.duration or 0) <= _WHOLE_PIECES * piece_seconds:
+        return [source]
+    with open_clip(source) as clip:
+        start, most = list[np.ndarray](), _WHOLE_PIECES * piece_seconds * clip.rate
+        while (length := sum(map(len, start))) <= most:
+            if (block := next(clip.blocks, None)) is None:
+                return [replace(source, duration=round(length / clip.rate, 6))]
+            start.append(block)
+        spans = list(spans_of_sound(chain(start, clip.blocks), clip.rate, round(piece_seconds * clip.rate)))
+    times = [((source.offset or 0) + first / clip.rate, length / clip.rate) for first, length in spans]
+    return [replace(source, offset=round(at, 6), duration=round(seconds, 6)) for at, seconds in times]
+
+
+def labelled_line(lines: ManifestLines, piece: Input, result: Transcription, model: str) -> str:
+    """A manifest's line for a piece from `cut`, marked as model-labelled."""
+    assert piece.row
+    row = replace(piece.row, text=result.text, language=piece.row.language or result.language)
+    labels = {"confidence": result.confidence or 0.0, "flags": result.flags or None, LABELLED_BY: model}
+    return lines.line(row, duration=row.source.duration or result.segments[-1].end, **labels)
+
+
 def transcribe(
-    recognizer: Recognizer, inputs: Sequence[Input], batch_seconds: float, show_bar: bool
+    recognizer: Recognizer,
+    inputs: Sequence[Input],
+    batch_seconds: float,
+    show_bar: bool,
+    reports: bool = True,
 ) -> Iterator[tuple[Input, Transcription]]:
     """An input that cannot be read is reported in its turn, and does not stop the others."""
     languages = [item.row.language if item.row else None for item in inputs]
@@ -121,9 +171,9 @@ def transcribe(
         clips = (item.blocks(recognizer.input_format, advance) for item in inputs)
         results = recognizer.stream(clips, batch_seconds, languages, prompts)
         for item, result in zip(inputs, results, strict=True):
-            if item.error:
+            if item.error and reports:
                 console.print(f"Error: {item.error}", style="red")
-            elif result.flags:
+            elif result.flags and reports:
                 log.warning(f"The text of {item.name} is {' and '.join(result.flags)}.")
             yield item, result
 
@@ -158,8 +208,9 @@ class Output:
             for path in each if self._one_file_each else [self._out]:
                 require_safe_output(path, read)
 
-    def write(self, results: Results) -> None:
-        """No file is touched until some input has a text."""
+    def write(self, results: Results, model: str = "model") -> None:
+        """No file is touched until some input has a text. A manifest names the `model` that labelled it."""
+        self._model = model
         if not self._out:
             self._write_all(results, sys.stdout)
         elif self._one_file_each:
@@ -194,7 +245,6 @@ class Output:
         if self._form == "csv":
             table.writeheader()
         for item, result in results:
-            stem = self._stems[id(item)]
             if self._form == "json":
                 print(json.dumps(_record(item, result, self._extras)), file=stream)
             elif self._form == "csv":
@@ -202,14 +252,11 @@ class Output:
             elif item.error or not item.source:
                 continue
             elif manifest:
-                row = item.row or Utterance(stem, "", item.source, item.name, 1)
-                seconds = row.source.duration or result.segments[-1].end
-                labels = {"confidence": result.confidence or 0.0, "flags": result.flags or None}
-                row = replace(row, text=result.text, language=row.language or result.language)
-                stream.write(manifest.line(row, duration=seconds, **labels))
+                stream.write(labelled_line(manifest, item, result, self._model))
             elif self._form == "text":
                 print(result.text if self._alone else f"{item.name}\t{result.text}", file=stream)
             else:
+                stem = self._stems[id(item)]
                 stream.writelines(line + "\n" for line in getattr(captions, self._form)(result, stem))
             stream.flush()
 

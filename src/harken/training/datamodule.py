@@ -13,6 +13,7 @@ from harken.data.loading.clips import Clips
 from harken.data.loading.steps import StepBatches, StepLoader
 from harken.data.loading.workers import count_workers, start_workers
 from harken.training.preparation import Prepared
+from harken.training.streams import mixed
 
 _SECONDS_AHEAD = 500
 _TRIAL_ROWS = 8
@@ -72,11 +73,11 @@ class SpeechData(LightningDataModule):
         return step
 
     def _start(self, step: int) -> Iterator[StepBatches]:
-        loader, trainer = self.prepared.loader, self.trainer
+        loader, streams, trainer = self.prepared.loader, self.prepared.streams, self.trainer
         if not isinstance(trainer, Trainer):
-            return _read_ahead(loader, step)
+            return _read_ahead(mixed(loader, streams), step)
         loader, device = (
-            loader.for_rank(trainer.global_rank, trainer.world_size),
+            mixed(loader.for_rank(trainer.global_rank, trainer.world_size), streams),
             trainer.strategy.root_device,
         )
         if not (num_workers := count_workers(self.num_workers, device.type, trainer.num_devices)):

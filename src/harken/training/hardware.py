@@ -50,6 +50,15 @@ class Hardware:
             ) from None
         return cls("cuda" if on_gpu else "cpu", _precision(spec, on_gpu), launch)
 
+    @property
+    def own_devices(self) -> list[str]:
+        """Those of this process before training starts: all of the node's, unless each has a process."""
+        devices, environment = self.launch.devices, self.launch.environment
+        indices = devices if isinstance(devices, list) else list(range(devices))
+        if environment.creates_processes_externally:
+            indices = [indices[environment.local_rank()]]
+        return [f"cuda:{index}" for index in indices] if self.accelerator == "cuda" else ["cpu"]
+
     def trainer_arguments(self, experiment: Experiment, checkpoint_io: CheckpointIO) -> dict[str, Any]:
         return {
             "accelerator": self.accelerator,

@@ -36,6 +36,8 @@ from harken.training.optim.averaging import WeightAverage
 from harken.training.optim.optimizers import build_optimizer
 from harken.training.preparation import Prepared
 from harken.training.runs.checkpoints import FORMAT_VERSION
+from harken.training.self_training import self_labelled
+from harken.training.streams import MixedStep
 
 _AVERAGE = "Averaging"  # Its key among the callbacks of a checkpoint.
 
@@ -67,8 +69,8 @@ class SpeechModule(LightningModule):
 
     report: StepReport
     """That of the last step."""
-    evaluation: Evaluation
-    """That of the last validation or test."""
+    evaluation: Evaluation | None = None
+    """That of the last validation or test. A run on nothing but a teacher's labels has no dev set."""
 
     def __init__(self, experiment: Experiment, prepared: Prepared) -> None:
         super().__init__()
@@ -162,7 +164,11 @@ class SpeechModule(LightningModule):
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
         sums, count = torch.zeros(3, device=self.device), 0  # The loss, blank frames and all frames.
         self._parts: dict[str, Tensor] = {}
+        own_labels = self._self_labelled(step)
         batches, statistics = self._weighted_batches(step), self._statistics
+        batches += [(batch, 1.0) for batch in own_labels]
+        num_samples = sum(int(batch.inputs.lengths.sum()) for batch in own_labels)
+        seconds = step.seconds + num_samples / self.model.encoder.sample_rate
         for position, (batch, weight) in enumerate(batches, 1):
             with (
                 self._gradient_sync(position == len(batches)),
@@ -179,7 +185,7 @@ class SpeechModule(LightningModule):
                 if loss.blanks is not None:
                     sums[1:] += loss.blanks
                 self._parts |= {name: part + self._parts.get(name, 0) for name, part in loss.parts.items()}
-        counts = to_device(torch.tensor([count, step.seconds, len(step.unreadable)]), self.device)
+        counts = to_device(torch.tensor([count, seconds, len(step.unreadable)]), self.device)
         self._totals = ranks.total(torch.cat([sums, counts]))
         optimizer: Any = self.optimizers()
         with self._full_precision():
@@ -273,6 +279,8 @@ class SpeechModule(LightningModule):
         return min((limit for limit in limits if limit > 0), default=None)
 
     def _score(self, sets: Mapping[str, Clips], split: str) -> None:
+        if not sets:
+            return
         with self.averaged():
             self.evaluation = self.evaluate(sets, is_validating=split == "dev")
         metrics = self.evaluation.metrics(split)
@@ -286,6 +294,17 @@ class SpeechModule(LightningModule):
             for name, value in trained_state(self.model).items():
                 targets[name].copy_(whole(value))
         return self.prepared.saved.model
+
+    def _self_labelled(self, step: StepBatches) -> list[Batch]:
+        """The averaged weights label them, since a model soon collapses on the labels of its latest ones."""
+        batches = step.unlabelled if isinstance(step, MixedStep) else []
+        if not (batches and self.experiment.schedule.self_trains(self.steps_done, self.max_steps)):
+            return []
+        with self._full_precision(), self._average.applied(self.model.eval()):
+            found = [self_labelled(self.model, each, self.experiment.data.min_confidence) for each in batches]
+        torch.clear_autocast_cache()  # It may hold casts of the averaged weights.
+        self.model.train()
+        return [batch for batch in found if batch]
 
     def _weighted_batches(self, step: StepBatches) -> list[tuple[Batch, float]]:
         """Sharded ranks gather weights for each batch, so all must run the same number."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from harken.audio.reading import AudioError
+from harken.batch import Languages
 from harken.config.experiment import Experiment
 from harken.console import progress_bar
 from harken.data.corpus import Corpus
@@ -29,10 +30,11 @@ from harken.files import replacing
 from harken.inference.long_audio import LongAudio
 from harken.inference.model_folder import SavedModel
 from harken.models import SpeechFacts
+from harken.nn.weights import load_exactly, running_statistics
 from harken.scoring import group_fields
-from harken.text.normalizers import Normalizer
 from harken.text.tokenizers import Tokenizer, load_tokenizer
 from harken.training.runs.folder import RunFolder
+from harken.training.streams import Stream
 from harken.training.warm_start import inherit_tokenizer, inherit_weights, require_no_frozen_noise
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ _SAFE_DEVICE_SECONDS = 100.0  # Where running out of memory cannot be survived: 
 class TextEncoder:
     """A class and not a closure, so that spawned workers can be sent one."""
 
-    normalizer: Normalizer
+    normalizer: Callable[[str], str]
     tokenizer: Tokenizer
 
     def __call__(self, text: str) -> list[int]:
@@ -63,10 +65,13 @@ class Prepared:
     num_tokens: np.ndarray
     dev: dict[str, Clips]
     test: dict[str, Clips]
+    streams: Sequence[Stream] = ()
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.loader.plan.steps_per_epoch
+        """A pass over the training rows, or over the unlabelled ones if that takes longer."""
+        unlabelled = [stream.loader for stream in self.streams if stream.name == "unlabelled"]
+        return max(loader.plan.steps_per_epoch for loader in (self.loader, *unlabelled))
 
 
 @progress_bar("Building the model", None)
@@ -90,7 +95,14 @@ def fit_to_corpus(experiment: Experiment, corpus: Corpus) -> tuple[SavedModel, S
     return saved, screen(corpus, wanted.lengths, speeds, encode, saved.model.reject_reason, limits)
 
 
-def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, writes: bool = True) -> Prepared:
+def prepare(
+    experiment: Experiment,
+    sets: Sets,
+    folder: RunFolder | None,
+    streams: Mapping[str, Corpus] | None = None,
+    *,
+    writes: bool = True,
+) -> Prepared:
     """Without a folder nothing is kept, and each rank does all the work."""
     for parts in filter(None, (sets.dev, sets.test)) if experiment.validation.by else ():
         group_fields(experiment.validation.by, join(parts).field_counts)  # Now, and not after training.
@@ -106,19 +118,13 @@ def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, wri
     left_out = sets.left_out | {"train": [*sets.left_out["train"], *screening.left_out(corpus).values()]}
     if folder and writes:
         folder.list_left_out([*left_out["train"], *left_out["dev"]])
-    for split, kept in (("train", corpus.seconds[usable]), ("dev", join(sets.dev).seconds)):
+    dev_seconds = join(sets.dev).seconds if sets.dev else np.zeros(0)
+    for split, kept in (("train", corpus.seconds[usable]), ("dev", dev_seconds)):
         _report_losses(split, left_out[split], kept, experiment.data.max_lost_share, listing)
 
     model, num_tokens = saved.model, screening.num_tokens[usable]
     inherit_weights(experiment, saved)
     require_no_frozen_noise(model)
-    top_token_rate = float(np.quantile(num_tokens / corpus.seconds[usable], 0.999))
-    longest = float(corpus.seconds[usable].max())
-    model.observe(SpeechFacts(screening.token_ids, top_token_rate, longest, corpus.languages))
-    _require_languages(saved, experiment, corpus, join(sets.dev), *sets.test.values())
-    _require_prompts(saved, corpus.select(usable), min(experiment.augment.speeds), num_tokens)
-    for scored in (*sets.dev.values(), *sets.test.values()):
-        _require_prompts(saved, scored)
     if model.encoder.frozen_part():
         model.frame_cache = FrameCache(experiment.data.cache_mb * 2**20)
 
@@ -159,10 +165,54 @@ def prepare(experiment: Experiment, sets: Sets, folder: RunFolder | None, *, wri
             f"Decoded clips may take {cache.memory_bytes / 2**20:,.0f} MB of memory (data.cache_mb), then "
             f"{cache.disk_bytes / 2**20:,.0f} MB in {cache.folder} (data.disk_cache_mb), until the run ends."
         )
+    others = [
+        Stream.of(name, rows, _faithful_encoder(rows, saved), loader, model, experiment)
+        for name, rows in (streams or {}).items()
+    ]
+    heard = [(loader, Screening({}, num_tokens, screening.token_ids))]
+    heard += [(stream.loader, stream.screening) for stream in others if stream.name == "replay"]
+    model.observe(_speech_facts(heard, corpus.languages))
+    _require_languages(saved, experiment, corpus, *sets.dev.values(), *sets.test.values())
+    _require_prompts(saved, corpus.select(usable), min(experiment.augment.speeds), num_tokens)
+    for scored in (*sets.dev.values(), *sets.test.values()):
+        _require_prompts(saved, scored)
+    for stream in others:
+        model.require_languages(stream.loader.clips.corpus.languages)
     model.encoder.calibrate(_sample(loader.clips))
     dev = {name: Clips(part, wanted, cache) for name, part in sets.dev.items()}
     test = {name: Clips(part, wanted) for name, part in sets.test.items()}
-    return Prepared(key, saved, loader, num_tokens, dev, test)
+    return Prepared(key, saved, loader, num_tokens, dev, test, others)
+
+
+def restore_untouched(experiment: Experiment, saved: SavedModel) -> None:
+    """Take back all that training changed. What the model observed of the corpus stays."""
+    start = build_model(experiment, saved.tokenizer)
+    inherit_weights(experiment, start)
+    weights = {name: weight for name, weight in start.model.named_parameters() if weight.requires_grad}
+    load_exactly(saved.model, weights | running_statistics(start.model), {})
+
+
+def _faithful_encoder(replay: Corpus, saved: SavedModel) -> TextEncoder:
+    """Replayed text keeps its case and punctuation, as far as the run's vocabulary has them."""
+    for normalizer in (str, str.lower, str.upper, saved.normalizer):
+        encode = TextEncoder(normalizer, saved.tokenizer)
+        with suppress(HarkenError):
+            for text in replay.texts():
+                encode(text)
+            return encode
+    raise HarkenError(
+        "The run's vocabulary cannot spell what the untouched model writes for data.replay. Keep the "
+        "model's own with model.head=extend, or leave out data.replay."
+    )
+
+
+def _speech_facts(heard: Sequence[tuple[StepLoader, Screening]], languages: Languages) -> SpeechFacts:
+    seconds = [loader.clips.corpus.seconds for loader, _ in heard]
+    rates = [
+        np.quantile(found.num_tokens / own, 0.999) for (_, found), own in zip(heard, seconds, strict=True)
+    ]
+    token_ids = sorted({token for _, found in heard for token in found.token_ids})
+    return SpeechFacts(token_ids, float(max(rates)), float(max(map(np.max, seconds))), languages)
 
 
 def _sample(clips: Clips) -> Iterator[torch.Tensor]:

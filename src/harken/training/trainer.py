@@ -1,7 +1,7 @@
 """A whole run, from a recipe to `results.json`; and its parts, for a Trainer of the user's own."""
 
 import logging
-import time
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,14 +11,10 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from harken.config.auto import CorpusFacts
-from harken.config.experiment import Experiment
 from harken.config.resolution import Recipe
-from harken.data import snapshot
-from harken.data.sets import Audited, Sets, join, make_sets
+from harken.data.sets import join
 from harken.files import naming
 from harken.nn.fast import unplanned_attention
-from harken.pretrained.source import pin_sources
 from harken.signals import handling
 from harken.training import process
 from harken.training.callbacks.checkpoints import Checkpoints, Signals
@@ -28,15 +24,16 @@ from harken.training.callbacks.preflight import Preflight
 from harken.training.callbacks.progress import Progress, describe_model, describe_run
 from harken.training.callbacks.validation import Validation
 from harken.training.cores import yielding_to_other_programs
+from harken.training.corpora import Corpora
 from harken.training.datamodule import SpeechData
 from harken.training.distributed.launch import explaining_lost_ranks, requeueing_if_asked
 from harken.training.extensions import build_callbacks, build_loggers, build_profiler, start_loggers
 from harken.training.hardware import Hardware
 from harken.training.module import SpeechModule
-from harken.training.preparation import prepare
+from harken.training.preparation import prepare, restore_untouched
 from harken.training.runs.checkpoints import AtomicCheckpointIO
 from harken.training.runs.folder import RunFolder
-from harken.training.runs.results import Run, write_results
+from harken.training.runs.results import Run, no_gain, write_results
 from harken.training.warm_start import is_all_loaded
 
 log = logging.getLogger(__name__)
@@ -63,16 +60,17 @@ def train(recipe: Recipe, callbacks: Sequence[Callback], loggers: Sequence[Logge
 
         # The data, checked and split. A resumed run gets the rows that it began with.
         earlier = folder.earlier_settings()
-        sets, download_seconds = _read_data(draft, earlier, folder.sets if earlier else None)
+        corpora = Corpora.read(draft, earlier, folder, hardware.own_devices)
+        sets, started = corpora.sets, started + corpora.download_seconds
 
         # The settings, with each `auto` following that data. They must be those of the run in the folder.
-        facts = CorpusFacts.of(join(sets.train), (earlier or draft).data.normalizer)
+        facts = corpora.facts((earlier or draft).data.normalizer)
         recipe = folder.carry_over(recipe, facts)
         asked = recipe.resolve(facts).pinned(earlier)
         folder.require_same(asked, sets.fingerprints)
 
         # The tokenizer, the model and the plan, from which the run's length follows.
-        prepared = prepare(asked, sets, folder, writes=leads)
+        prepared = prepare(asked, sets, folder, corpora.streams, writes=leads)
         stack.callback(prepared.loader.clips.cache.close)
         facts = replace(facts, adapting=is_all_loaded(prepared.saved.model))
         first_stage = folder.recall("first_stage_steps")
@@ -87,9 +85,9 @@ def train(recipe: Recipe, callbacks: Sequence[Callback], loggers: Sequence[Logge
             module, data = SpeechModule(experiment, prepared), SpeechData(prepared, asked.data.num_workers)
             if hardware.is_one_cpu_process(asked.data):
                 stack.enter_context(yielding_to_other_programs())
-            _fit(module, data, hardware, folder, checkpoint, callbacks, loggers, started + download_seconds)
+            _fit(module, data, hardware, folder, checkpoint, callbacks, loggers, started)
     results = folder.read_results() if leads else None
-    return Run(folder.path, results or {}, example=join(sets.test or sets.dev)[0].source)
+    return Run(folder.path, results or {}, example=join(sets.test or sets.dev or sets.train)[0].source)
 
 
 def _fit(
@@ -138,7 +136,19 @@ def _fit(
 
     validation.restore_best(module)
     module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
-    dev = validation.best or module.evaluate(data.scored("dev"))
+    dev = (validation.best or module.evaluate(data.scored("dev"))) if prepared.dev else None
+    untouched, warnings = validation.untouched, list(health.warnings.values())
+    if trainer.is_global_zero:
+        shutil.rmtree(folder.trained_model, ignore_errors=True)
+    if dev and untouched and dev.total.mixed_error_rate >= untouched["mixed_error_rate"]:
+        is_worse = dev.total.mixed_error_rate > untouched["mixed_error_rate"]
+        warnings.append(no_gain(folder, dev, untouched, validation.best_step, is_worse))
+        log.warning(warnings[-1])
+        if is_worse:
+            if trainer.is_global_zero:
+                prepared.saved.save(folder.trained_model)
+            restore_untouched(experiment, prepared.saved)
+            dev, validation.best_step = module.evaluate(data.scored("dev")), 0
     test = module.evaluate(data.scored("test")) if prepared.test else None
     if trainer.is_global_zero:
         results = {
@@ -150,11 +160,12 @@ def _fit(
             "parameters": sum(weight.numel() for weight in module.parameters()),
             "trained_parameters": sum(w.numel() for w in module.parameters() if w.requires_grad),
             "train_seconds": round(checkpoints.train_seconds, 1),
-            "untouched_dev": validation.untouched,
+            "untouched_dev": untouched,
+            "untouched_test": validation.untouched_test,
         }
         prepared.saved.save(folder.model)
-        write_results(folder, experiment, results, dev, test, list(health.warnings.values()))
-        final = dev.metrics("best_dev") | (test.metrics("test") if test else {})
+        write_results(folder, experiment, results, dev, test, warnings)
+        final = (dev.metrics("best_dev") if dev else {}) | (test.metrics("test") if test else {})
         for logger in trainer.loggers:
             logger.log_metrics(final, module.steps_done)
             logger.finalize("success")
@@ -166,26 +177,13 @@ def build(recipe: Recipe) -> tuple[SpeechModule, SpeechData]:
     with process.set_up_for_training():
         if unused := sorted(key for key in recipe.overridden if key.startswith(_SETTINGS_OF_A_WHOLE_RUN)):
             log.warning(f"harken.build leaves these to your Trainer, and ignores them: {', '.join(unused)}.")
-        sets, _ = _read_data(draft, None, None)
-        facts = CorpusFacts.of(join(sets.train), draft.data.normalizer)
+        corpora = Corpora.read(draft, None, None, ["cpu" if draft.trainer.accelerator == "cpu" else "auto"])
+        facts = corpora.facts(draft.data.normalizer)
         asked = recipe.resolve(facts).pinned(None)
-        prepared = prepare(asked, sets, None)
+        prepared = prepare(asked, corpora.sets, None, corpora.streams)
         facts = replace(facts, adapting=is_all_loaded(prepared.saved.model))
         experiment = recipe.fix_length(asked, facts, prepared.steps_per_epoch)
         log.info(describe_model(experiment, prepared.saved))
     module, data = SpeechModule(experiment, prepared), SpeechData(prepared, asked.data.num_workers)
     module.callbacks = [Preflight(), Watchdog(), Health(), Metrics(data)]
     return module, data
-
-
-def _read_data(draft: Experiment, earlier: Experiment | None, kept: Path | None) -> tuple[Sets, float]:
-    """The checked sets, and the seconds that went on downloading them and any pretrained parts."""
-    before = time.monotonic()
-    paths = draft.data.locate()
-    pin_sources(draft, earlier)
-    download_seconds = time.monotonic() - before
-    if draft.data.corpus == "demo" and not draft.data.train:
-        log.info("The demo corpus is synthetic speech. Set data.train=PATH to train on your own.")
-    audited = Audited.of(paths, draft.data.read_options)
-    sets = (kept and snapshot.recall(audited, kept, draft.data)) or make_sets(audited, draft.data)
-    return sets.ten_clips() if draft.debug else sets, download_seconds

@@ -100,7 +100,9 @@ class Preflight(Callback):
         with explaining_memory([], loader.device_seconds):
             ballast = [local(weight).new_zeros(_STATE_COPIES * local(weight).numel()) for weight in weights]
         stages = [True] if module.first_stage_steps else []  # That stage is lighter, so one batch tries it.
-        for batch in _worst_batches(loader, module.prepared.num_tokens, trainer.world_size):
+        loaders = [(loader, module.prepared.num_tokens)]
+        loaders += [(each.beside(loader), each.screening.num_tokens) for each in module.prepared.streams]
+        for batch in (batch for each in loaders for batch in _worst_batches(*each, trainer.world_size)):
             for first_stage in [*stages, False]:
                 module.model.in_first_stage = first_stage
                 with explaining_memory(batch.ids, loader.device_seconds):
@@ -113,9 +115,9 @@ class Preflight(Callback):
     def _evaluate_longest(self, module: SpeechModule) -> None:
         """One batch of the longest dev or test clips, which no limit has screened."""
         prepared = module.prepared
-        clips = max(
-            [*prepared.dev.values(), *prepared.test.values()], key=lambda clips: clips.corpus.seconds.max()
-        )
+        if not (scored := [*prepared.dev.values(), *prepared.test.values()]):
+            return
+        clips = max(scored, key=lambda clips: clips.corpus.seconds.max())
         seconds, budget = prepared.loader.costs(clips.corpus.seconds), prepared.loader.device_seconds
         rows = np.argsort(-clips.corpus.seconds, kind="stable")[
             : max(1, int(budget / seconds.max()))

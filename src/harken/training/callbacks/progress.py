@@ -58,7 +58,7 @@ class Progress(StepCallback):
         if not trainer.is_global_zero:
             return
         now, step, metrics = time.monotonic(), module.steps_done, dict(self._metrics.latest)
-        if validated:
+        if validated and module.evaluation:
             total = module.evaluation.total
             metrics |= module.evaluation.metrics("dev")
             name = "WER" if total.mixed_error_rate == total.wer else "mixed error rate"

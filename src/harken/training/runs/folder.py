@@ -32,6 +32,8 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.trained_model = path / "trained_model"
+        self.labels = path / "labels"
         self.prepared = path / "prepared"
         self.sets = self.prepared / "sets"
         self.hypotheses = path / "hypotheses"
@@ -46,7 +48,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, *, afresh: bool = False) -> Iterator[None]:
         """Hold the folder against other runs, and copy the log to `train.log`. `afresh` forgets its run."""
-        outputs = self.config, self.model, self.results, self.checkpoints, self.metrics
+        outputs = self.config, self.model, self.trained_model, self.results, self.checkpoints, self.metrics
         taken = [path for path in outputs if path.exists()]
         if taken and not self._identity.exists():
             raise HarkenError(f"{taken[0]} exists, and Harken did not write it. Choose another run_dir.")

@@ -35,11 +35,22 @@ class Run:
         return str(self.path)
 
 
+def no_gain(folder: RunFolder, dev: Evaluation, untouched: dict[str, Any], step: int, is_worse: bool) -> str:
+    rates = (
+        f"{dev.total.mixed_error_rate:.2f}% at step {step:,}, against {untouched['mixed_error_rate']:.2f}%"
+    )
+    kept = f" So {folder.model} is the untouched model, and the trained one is {folder.trained_model}."
+    return (
+        f"No checkpoint beats the untouched model on dev. The best had {rates}.{kept if is_worse else ''} "
+        "Try a lower optimizer.lr, more steps or more data."
+    )
+
+
 def write_results(
     folder: RunFolder,
     experiment: Experiment,
     results: dict[str, Any],
-    dev: Evaluation,
+    dev: Evaluation | None,
     test: Evaluation | None,
     warnings: list[str],
 ) -> None:
@@ -50,6 +61,8 @@ def write_results(
             results[split] |= score(evaluation.transcripts, experiment.validation.normalizer, by).as_dict()
         for part in evaluation.sets if evaluation else ():
             log.info(f"{split:<6}{part.name}: {part.score}")
+            if before := (results[f"untouched_{split}"] or {"sets": {}})["sets"].get(part.name):
+                log.info(f"{'':<6}untouched: WER {before['wer']:.2f}%, CER {before['cer']:.2f}%")
             write_transcripts(folder.hypotheses / f"{split}-{part.name}.jsonl", part.transcripts)
             scored.append(replace(part, name=f"{split}: {part.name}"))
             if lost := [row.id for row in part.transcripts if MISSING in row.flags]:
@@ -58,10 +71,6 @@ def write_results(
                     "their words count as errors. Restore them, and score the model with `harken evaluate`."
                 )
                 log.warning(warnings[-1])
-    untouched = results["untouched_dev"]
-    if untouched and dev.total.mixed_error_rate > untouched["mixed_error_rate"]:
-        warnings.append("On dev, the model is worse than it was untouched. Try a lower optimizer.lr.")
-        log.warning(warnings[-1])
     title, settings = f"{experiment.recipe} on {experiment.data.name}", folder.config.read_text("utf-8")
     facts = RunFacts(results, folder.metrics, folder.left_out, warnings)
     write_report(folder.report, title, scored[::-1], experiment.validation.normalizer, settings, facts)

@@ -7,6 +7,7 @@ resumes them all.
 import csv
 import hashlib
 import json
+import math
 import os
 import re
 import signal
@@ -140,7 +141,7 @@ def _run_job(command: list[str], reports: Path, _config: DictConfig) -> float:
     _write_job(reports, job)
     if job.status:
         raise _JobFailed(f"{' '.join(varied)} ended with status {job.status}.")
-    return float(job.row()["dev_wer"])
+    return math.inf if (rate := job.row()["dev_wer"]) is None else float(rate)
 
 
 def _stop(reports: Path, number: int, _frame: Any) -> None:
