@@ -151,6 +151,10 @@ def check(
     overrides: Overrides = (),
     config_dir: StrPath | None = None,
     quick: bool = False,
+    model: StrPath | Recognizer | None = None,
+    out: StrPath | None = None,
+    normalizer: str = "default",
+    device: str = "auto",
     where: str | Sequence[str] = (),
     limit: int | None = None,
     tier: str | Sequence[str] = (),
@@ -161,20 +165,35 @@ def check(
     """Find every unusable row of some corpora, and what they share.
 
     With a `recipe`, also the rows that its model cannot learn from. `quick` reads only the audio's headers.
+    With a `model`, `suspects` ranks the rows by how badly text and audio disagree, and `out` names a page on
+    which to hear the worst.
     """
     from harken.data.audit.report import Report, audit_sets
     from harken.data.memory import as_path
 
     paths = [as_path(corpus) for corpus in (data, *more_data)]
     options = _read_options(where, limit, tier, segment_seconds, remap, allow_commands)
+    if model is None and (out or normalizer != "default" or device != "auto"):
+        raise HarkenError(
+            "out, normalizer and device are for a model's audit. Name a model, or leave them out."
+        )
+    if model is not None and quick:
+        raise HarkenError("A model must hear all the audio. Leave out quick.")
+    if overrides and not recipe:
+        raise HarkenError("Overrides need a recipe. Name one, or leave them out.")
+    recognizer = None if model is None else _recognizer(model, device)
     if recipe:
         from harken.training.recipe_check import check_for_recipe
 
         folder = Path(config_dir) if config_dir else None
-        return check_for_recipe(paths, options, quick, recipe, overrides, folder)
-    if overrides:
-        raise HarkenError("Overrides need a recipe. Name one, or leave them out.")
-    return Report(audit_sets(paths, options, quick), {})
+        report = check_for_recipe(paths, options, quick, recipe, overrides, folder)
+    else:
+        report = Report(audit_sets(paths, options, quick), {})
+    if recognizer:
+        from harken.inference.auditing import audit_labels
+
+        report.suspects = audit_labels(recognizer, report.corpora, normalizer, _optional_path(out))
+    return report
 
 
 def align(

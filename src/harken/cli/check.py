@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with recipes of your own")
     parser.add_argument("--quick", action="store_true", help="read headers only, and decode no audio")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    add = parser.add_argument_group("auditing the labels").add_argument
+    add("--model", metavar="MODEL", help="rank the rows by how badly their text and its transcript disagree")
+    add("--out", type=Path, metavar="PAGE.html", help="write a page on which to hear the worst")
+    add("--normalizer", default="default", metavar="NAME", help="applied to both texts, as in evaluate")
+    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     add_read_options(parser)
 
 
@@ -37,6 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
         overrides=overrides,
         config_dir=arguments.config_dir,
         quick=arguments.quick,
+        model=arguments.model,
+        out=arguments.out,
+        normalizer=arguments.normalizer,
+        device=arguments.device,
         **read_options(arguments).model_dump(exclude_defaults=True),
     )
     print(json.dumps(report.as_json()) if arguments.json else report)

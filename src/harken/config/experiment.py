@@ -123,6 +123,8 @@ class ValidationSpec(Spec):
     by: Texts = ()
     """Fields for each of whose values the final dev and test scores are also given."""
     search: Search = Search()
+    audit_share: NonNegativeFloat = 0.1
+    """The most training audio whose labels the finished model audits, as a share of what it heard."""
 
     def interval(self, max_steps: int) -> int:
         return self.every_steps or min(max(max_steps // 10, 50), 2000)

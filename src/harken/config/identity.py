@@ -14,7 +14,14 @@ log = logging.getLogger(__name__)
 # These may change on resume. The data is compared by content instead, so it may move.
 _FREE_SETTINGS = (
     *("recipe", "run_dir", "variant", "plugins", "logger.", "callbacks.", "trainer.", "checkpoint."),
-    *("batch.device_seconds", "validation.every_steps", "validation.by", "data.num_workers", "data.cache_mb"),
+    *(
+        "batch.device_seconds",
+        "validation.every_steps",
+        "validation.audit_share",
+        "validation.by",
+        "data.num_workers",
+        "data.cache_mb",
+    ),
     *("data.corpus", "data.root", "data.train", "data.dev.", "data.test", "data.remap"),
     *("data.allow_", "data.disk_cache_mb", "data.max_lost_share", "augment.on_device"),
 )

@@ -19,6 +19,7 @@ import soundfile
 from harken.audio.reading import AudioError, open_clip
 from harken.audio.resampling import resample
 from harken.audio.source import Source
+from harken.data.audit.suspects import Suspect
 from harken.data.corpus import Corpus
 from harken.data.selection import as_number, as_text, spelling_in
 from harken.files import replacing
@@ -28,6 +29,7 @@ from harken.text.normalizers import Normalizer
 
 _NUM_WORST, _NUM_CONFUSIONS, _NUM_LEFT_OUT = 10, 15, 20
 _FEW_VALUES, _NUM_BANDS = 12, 5
+_NUM_SUSPECTS = 100
 _AUDIO_SECONDS, _AUDIO_RATE = 40, 16000
 _DURATION_EDGES = 1, 2, 4, 8, 16, 32
 _CURVES = {
@@ -68,8 +70,10 @@ def write_report(
     normalizer: Normalizer,
     settings: str,
     run: RunFacts | None = None,
+    suspects: Sequence[Suspect] = (),
 ) -> None:
-    """Every value is escaped, so a transcript stays text whatever it holds."""
+    """Every value is escaped, so a transcript stays text whatever it holds. `suspects` are worst first."""
+    differing = [row for row in suspects if row.reason != "agrees"][: _NUM_WORST if run else _NUM_SUSPECTS]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -78,6 +82,8 @@ def write_report(
         title=title,
         sets=[_analyse(scored, normalizer) for scored in sets],
         run=run,
+        suspects=[_heard_beside_text(row, normalizer) for row in differing],
+        num_audited=len(suspects),
         charts=_charts_of(run.metrics) if run else [],
         left_out=_left_out(run.left_out) if run else {},
         settings=settings,
@@ -102,6 +108,13 @@ def _analyse(scored: ScoredSet, normalizer: Normalizer) -> dict[str, Any]:
         "confusions": confusions(differences).most_common(_NUM_CONFUSIONS),
         "worst": [(differences[at], _playable(scored.corpus[at].source)) for at in worst[:_NUM_WORST]],
     }
+
+
+def _heard_beside_text(
+    suspect: Suspect, normalizer: Normalizer
+) -> tuple[Suspect, list[tuple[str, str]], str | None]:
+    written, heard = (units(normalizer(text), "mixed_error_rate") for text in (suspect.text, suspect.heard))
+    return suspect, side_by_side(written, heard), _playable(suspect.row.source)
 
 
 def _playable(source: Source) -> str | None:

@@ -1,6 +1,7 @@
 """A whole run, from a recipe to `results.json`; and its parts, for a Trainer of the user's own."""
 
 import logging
+import math
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,13 +28,14 @@ from harken.training.cores import yielding_to_other_programs
 from harken.training.corpora import Corpora
 from harken.training.datamodule import SpeechData
 from harken.training.distributed.launch import explaining_lost_ranks, requeueing_if_asked
+from harken.training.evaluation import Evaluation, audit_training_rows
 from harken.training.extensions import build_callbacks, build_loggers, build_profiler, start_loggers
 from harken.training.hardware import Hardware
 from harken.training.module import SpeechModule
 from harken.training.preparation import prepare, restore_untouched
 from harken.training.runs.checkpoints import AtomicCheckpointIO
 from harken.training.runs.folder import RunFolder
-from harken.training.runs.results import Run, no_gain, write_results
+from harken.training.runs.results import Run, write_results
 from harken.training.warm_start import is_all_loaded
 
 log = logging.getLogger(__name__)
@@ -136,20 +138,10 @@ def _fit(
 
     validation.restore_best(module)
     module.to(trainer.strategy.root_device)  # Lightning moves it to the host when it is done.
-    dev = (validation.best or module.evaluate(data.scored("dev"))) if prepared.dev else None
-    untouched, warnings = validation.untouched, list(health.warnings.values())
-    if trainer.is_global_zero:
-        shutil.rmtree(folder.trained_model, ignore_errors=True)
-    if dev and untouched and dev.total.mixed_error_rate >= untouched["mixed_error_rate"]:
-        is_worse = dev.total.mixed_error_rate > untouched["mixed_error_rate"]
-        warnings.append(no_gain(folder, dev, untouched, validation.best_step, is_worse))
-        log.warning(warnings[-1])
-        if is_worse:
-            if trainer.is_global_zero:
-                prepared.saved.save(folder.trained_model)
-            restore_untouched(experiment, prepared.saved)
-            dev, validation.best_step = module.evaluate(data.scored("dev")), 0
+    warnings = list(health.warnings.values())
+    dev = _best_on_dev(module, data, validation, folder, warnings) if prepared.dev else None
     test = module.evaluate(data.scored("test")) if prepared.test else None
+    suspects = audit_training_rows(prepared.saved, prepared.loader, experiment.validation, module.steps_done)
     if trainer.is_global_zero:
         results = {
             "steps": module.steps_done,
@@ -160,15 +152,40 @@ def _fit(
             "parameters": sum(weight.numel() for weight in module.parameters()),
             "trained_parameters": sum(w.numel() for w in module.parameters() if w.requires_grad),
             "train_seconds": round(checkpoints.train_seconds, 1),
-            "untouched_dev": untouched,
+            "untouched_dev": validation.untouched,
             "untouched_test": validation.untouched_test,
         }
         prepared.saved.save(folder.model)
-        write_results(folder, experiment, results, dev, test, warnings)
+        write_results(folder, experiment, results, dev, test, warnings, suspects)
         final = (dev.metrics("best_dev") if dev else {}) | (test.metrics("test") if test else {})
         for logger in trainer.loggers:
             logger.log_metrics(final, module.steps_done)
             logger.finalize("success")
+
+
+def _best_on_dev(
+    module: SpeechModule, data: SpeechData, validation: Validation, folder: RunFolder, warnings: list[str]
+) -> Evaluation:
+    """The score of the best weights. If they are worse than the untouched ones, those take their place."""
+    dev, saved = validation.best or module.evaluate(data.scored("dev")), module.prepared.saved
+    before, after = (validation.untouched or {}).get("mixed_error_rate", math.inf), dev.total.mixed_error_rate
+    if leads := module.trainer.is_global_zero:
+        shutil.rmtree(folder.trained_model, ignore_errors=True)
+    if after >= before:
+        kept = f" So {folder.model} is the untouched model, and the trained one is {folder.trained_model}."
+        warnings.append(
+            f"No checkpoint beats the untouched model on dev. The best had {after:.2f}% at step "
+            f"{validation.best_step:,}, against {before:.2f}%.{kept if after > before else ''} "
+            "Try a lower optimizer.lr, more steps or more data."
+        )
+        log.warning(warnings[-1])
+    if after <= before:
+        return dev
+    if leads:
+        saved.save(folder.trained_model)
+    restore_untouched(module.experiment, saved)
+    validation.best_step = 0
+    return module.evaluate(data.scored("dev"))
 
 
 def build(recipe: Recipe) -> tuple[SpeechModule, SpeechData]:

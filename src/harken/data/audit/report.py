@@ -12,13 +12,14 @@ import numpy as np
 
 from harken.console import progress_bar
 from harken.data.audit import Audit, Overlap, audit, overlap
+from harken.data.audit.suspects import Suspect
 from harken.data.corpus import Corpus
 from harken.data.discovery import splits
 from harken.data.reading import ReadOptions
 from harken.data.utterance import Problem, examples
 
 _RARE_COUNT, _RARE_SHARE = 10, 1e-3
-_MOST_CHARACTERS_SHOWN, _MOST_RARE_SHOWN = 150, 20
+_MOST_CHARACTERS_SHOWN, _MOST_RARE_SHOWN, _MOST_SUSPECTS_SHOWN = 150, 20, 10
 
 
 def named_sets(paths: Sequence[Path]) -> dict[str, Path]:
@@ -92,6 +93,9 @@ class Report:
 
     def __init__(self, audits: Mapping[str, Audit], recipe_seconds: Mapping[str, float]) -> None:
         self.recipe_seconds = dict(recipe_seconds)
+        self.corpora = [found.corpus for found in audits.values() if len(found.corpus)]
+        self.suspects: list[Suspect] | None = None
+        """Given a model: every usable row, worst first."""
         with progress_bar("Summing up", None):
             self.sets = {name: Summary(found.corpus) for name, found in audits.items()}
             pairs = combinations(audits, 2)
@@ -120,6 +124,7 @@ class Report:
             "warnings": self.warnings,
             "sets": {name: summary.as_json() for name, summary in self.sets.items()},
             "overlap": [asdict(shared) for shared in self.overlap],
+            **({} if self.suspects is None else {"suspects": [row.as_json() for row in self.suspects]}),
         }
 
     def __repr__(self) -> str:
@@ -128,9 +133,18 @@ class Report:
             [str(problem) for problem in self.problems],
             *([name, *_describe(summary)] for name, summary in self.sets.items()),
             [f"Warning: {warning}" for warning in self.warnings],
+            list(self._worst_suspects()),
             list(self._totals()),
         ]
         return "\n\n".join("\n".join(map(_printable, section)) for section in sections if section)
+
+    def _worst_suspects(self) -> Iterator[str]:
+        if self.suspects is None:
+            return
+        differing = [row for row in self.suspects if row.reason != "agrees"]
+        yield f"The model hears other words in {len(differing):,} of {_counted(len(self.suspects), 'row')}."
+        for row in differing[:_MOST_SUSPECTS_SHOWN]:
+            yield from (str(row), f"  text:  {row.text}", f"  heard: {row.heard}")
 
     def _totals(self) -> Iterator[str]:
         if self.overlap and not any(shared.audio for shared in self.overlap):

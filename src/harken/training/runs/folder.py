@@ -18,8 +18,10 @@ from harken.config.identity import differences, with_earlier_defaults
 from harken.config.resolution import Recipe
 from harken.console import LogFile
 from harken.data import snapshot
+from harken.data.audit.suspects import Suspect
 from harken.data.screening import LeftOut
 from harken.data.sets import Sets
+from harken.data.utterance import escaped
 from harken.errors import HarkenError
 from harken.files import naming, remove_drafts, replacing
 from harken.training.runs.checkpoints import list_checkpoints, newest_whole_checkpoint, step_of
@@ -41,6 +43,7 @@ class RunFolder:
         self.results = path / "results.json"
         self.report = path / "report.html"
         self.left_out = path / "left_out.jsonl"
+        self.suspects = path / "suspects.jsonl"
         self.config = path / "config.yaml"
         self.lock = path / ".lock"
         self._identity = path / "run.json"
@@ -174,6 +177,10 @@ class RunFolder:
             for item in left_out:
                 row = dataclasses.asdict(item.problem) | {"seconds": item.seconds or None}
                 stream.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+    def list_suspects(self, suspects: Sequence[Suspect]) -> None:
+        lines = (json.dumps(row.as_json(), ensure_ascii=False) + "\n" for row in suspects)
+        _write(self.suspects, escaped("".join(lines)))
 
     def read_results(self) -> dict[str, Any] | None:
         return self._read(self.results) if self.results.exists() else None

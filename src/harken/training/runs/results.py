@@ -7,6 +7,7 @@ from typing import Any
 
 from harken.audio.source import Source
 from harken.config.experiment import Experiment
+from harken.data.audit.suspects import Suspect
 from harken.inference.evaluation import MISSING
 from harken.inference.recognizer import Recognizer
 from harken.report import RunFacts, write_report
@@ -35,17 +36,6 @@ class Run:
         return str(self.path)
 
 
-def no_gain(folder: RunFolder, dev: Evaluation, untouched: dict[str, Any], step: int, is_worse: bool) -> str:
-    rates = (
-        f"{dev.total.mixed_error_rate:.2f}% at step {step:,}, against {untouched['mixed_error_rate']:.2f}%"
-    )
-    kept = f" So {folder.model} is the untouched model, and the trained one is {folder.trained_model}."
-    return (
-        f"No checkpoint beats the untouched model on dev. The best had {rates}.{kept if is_worse else ''} "
-        "Try a lower optimizer.lr, more steps or more data."
-    )
-
-
 def write_results(
     folder: RunFolder,
     experiment: Experiment,
@@ -53,6 +43,7 @@ def write_results(
     dev: Evaluation | None,
     test: Evaluation | None,
     warnings: list[str],
+    suspects: list[Suspect],
 ) -> None:
     scored = []
     for split, evaluation in (("dev", dev), ("test", test)):
@@ -73,5 +64,8 @@ def write_results(
                 log.warning(warnings[-1])
     title, settings = f"{experiment.recipe} on {experiment.data.name}", folder.config.read_text("utf-8")
     facts = RunFacts(results, folder.metrics, folder.left_out, warnings)
-    write_report(folder.report, title, scored[::-1], experiment.validation.normalizer, settings, facts)
+    write_report(
+        folder.report, title, scored[::-1], experiment.validation.normalizer, settings, facts, suspects
+    )
+    folder.list_suspects(suspects)
     folder.write_results(results)  # Last, since it marks the run as finished.

@@ -1,0 +1,76 @@
+"""The label audit."""
+
+import json
+
+import pytest
+import soundfile
+from small import read_jsonl, write_jsonl
+from tones import reader, speech
+
+import harken
+from harken.audio.source import Source
+from harken.data.audit.suspects import Suspect
+from harken.data.utterance import Utterance
+from harken.inference.recognizer import Recognizer
+
+
+def suspect(text, heard):
+    return Suspect.of(
+        Utterance("a", text, Source("a.wav"), "f", 1), heard, (text.split(), heard.split()), 0.0
+    )
+
+
+@pytest.fixture
+def spoilt(tmp_path):
+    """Line 2 has another text, line 4 lacks words, and line 5 has some too many."""
+    rows = []
+    for count in range(8, 14):
+        samples, words = speech(count)
+        soundfile.write(tmp_path / f"{count}.wav", samples, 16000)
+        rows.append({"audio_filepath": f"{count}.wav", "text": " ".join(word for word, _, _ in words)})
+    rows[1]["text"] = "<script>some other</script> sentence altogether"
+    rows[3]["text"] = " ".join(rows[3]["text"].split()[3:])
+    rows[4]["text"] += " AND SO ON"
+    return write_jsonl(tmp_path / "rows.jsonl", rows)
+
+
+def test_spoilt_rows_come_first_with_their_reasons(harken_cli, spoilt, tmp_path, monkeypatch):
+    monkeypatch.setattr(Recognizer, "load", lambda *_: reader())
+    outcome = harken_cli("check", spoilt, "--model", "m", "--json", "--out", tmp_path / "page.html")
+    assert outcome.status == 0
+    suspects = json.loads(outcome.out)["suspects"]
+    reasons = {row["line"]: row["reason"] for row in suspects[:3]}
+    assert reasons == {2: "other_text", 4: "words_missing", 5: "words_added"}
+    assert [row["reason"] for row in suspects[3:]] == ["agrees"] * 3
+    assert [row.as_json() for row in harken.check(spoilt, model=reader()).suspects] == suspects
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("<audio controls") == 3
+    assert "<script>" not in page
+    assert "rows.jsonl:4: words missing" in harken_cli("check", spoilt, "--model", "m").out
+
+
+def test_a_lost_word_outranks_misspelt_names():
+    heard = "then stephen dedalus went down to the sea"
+    lost, misspelt = (
+        suspect("then stephen dedalus went to the sea", heard),
+        suspect(heard.replace("ph", "v"), heard),
+    )
+    assert lost.score > misspelt.score > suspect("to night", "tonight").score
+    assert misspelt.reason == "words_differ"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"out": "page.html"}, {"model": reader(), "quick": True}, {"model": reader(), "out": "rows.jsonl"}],
+)
+def test_options_that_cannot_work_are_refused(spoilt, options):
+    with pytest.raises(harken.HarkenError, match=r"[Ll]eave|Give a file"):
+        harken.check(spoilt, **options)
+
+
+def test_a_run_audits_its_own_rows(train, tmp_path):
+    assert train("validation.audit_share=2").status == 0
+    suspects = read_jsonl(tmp_path / "run/suspects.jsonl")
+    outside = harken.check(tmp_path / "train.jsonl", model=tmp_path / "run").suspects
+    assert {row["id"]: row["heard"] for row in suspects} == {row.id: row.heard for row in outside}
+    assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
