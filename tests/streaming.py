@@ -6,6 +6,7 @@ from small import babble, small_encoder
 from harken.inference.model_folder import SavedModel
 from harken.inference.recognizer import Recognizer
 from harken.models import Architecture
+from harken.sequences import Padded
 from harken.text.tokenizers import CharacterTokenizer
 
 FBANK = {"kind": "fbank", "normalization": "global"}
@@ -26,10 +27,12 @@ def saved_model(model=None, encoder=None):
     built = architecture.build(tokenizer := CharacterTokenizer(" abc"))
     built.encoder.load_state_dict(encoder.state_dict())
     if joiner := getattr(built, "joiner", None):
-        joiner.output.weight.data = (
-            6 * (joiner.output.weight - joiner.output.weight.mean(1, keepdim=True)).data
-        )
-        joiner.frame_projection.weight.data *= 4
+        weight, projection = joiner.output.weight.data, joiner.frame_projection
+        joiner.output.weight.data = 6 * (weight - weight.mean(1, keepdim=True))
+        projection.weight.data *= 4
+        # Otherwise what all frames have in common chooses one token for them all.
+        frames = built.eval().encoder(Padded.from_rows([torch.from_numpy(babble(1))])).rows()[0]
+        projection.bias.data -= projection(frames).mean(0).data
         joiner.prediction_projection.weight.data *= 4
         built.cap.fit(1000)
     return SavedModel(architecture, tokenizer, built.eval())
