@@ -90,8 +90,14 @@ def _blocks() -> Iterator[tuple[int, np.ndarray]]:
 class _Pipe:
     """Gives whatever has arrived, where a file's `read` would wait for all that was asked."""
 
+    _has_ended = False
+
     def read(self, size: int) -> bytes:
-        return sys.stdin.buffer.read1(size)  # type: ignore[union-attr]
+        with suppress(KeyboardInterrupt):  # It cannot pass through FFmpeg, so it ends the input.
+            if not self._has_ended:
+                return sys.stdin.buffer.read1(size)  # type: ignore[union-attr]
+        self._has_ended = True
+        return b""
 
 
 def _transcription(heard: Heard) -> Transcription:

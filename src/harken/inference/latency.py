@@ -60,7 +60,7 @@ def appearances(recognizer: Recognizer, clip: np.ndarray) -> list[tuple[str, flo
     wanted = recognizer.input_format
     live, step = recognizer.listen(wanted.sample_rate), max(1, round(_FEED_SECONDS * wanted.sample_rate))
     # A microphone goes on after the clip's end, so the last chunk takes as long as any other.
-    wait = (recognizer.search.chunk_ms or CHUNK_MS) / 1000 + _LOOKAHEAD_SECONDS
+    wait = min((recognizer.search.chunk_ms or CHUNK_MS) / 1000 + _LOOKAHEAD_SECONDS, _MOST_CLIP_SECONDS)
     audio = np.concatenate(
         [clip, wanted.silence(0 if wanted.feature_dim else round(wait * wanted.sample_rate))]
     )

@@ -17,7 +17,7 @@ from torch import Tensor
 from harken.audio.arrays import as_array, as_float, channels_last
 from harken.data.loading.clips import InputFormat
 from harken.decoding.ctc import LiveCtcSearch
-from harken.decoding.search import Hypothesis, NBest, Search, Span
+from harken.decoding.search import Hypothesis, NBest, Search
 from harken.decoding.transducer import LiveTransducerSearch
 from harken.encoders import Encoder
 from harken.errors import HarkenError
@@ -35,6 +35,7 @@ CHUNK_MS = 320
 PAUSE_SECONDS = 1.2
 _LONGEST_UTTERANCE_SECONDS = 20.0
 _MOST_CHANNELS = 16
+_MOST_FILL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,7 @@ class FrameStream:
         """The remaining frames. Silence may `fill` the last chunk, as it must in sherpa-onnx."""
         encoder = self._model.encoder
         missing = -self.length % self._chunk_length if fill and not encoder.feature_dim else 0
+        missing = min(missing, round(_MOST_FILL_SECONDS * encoder.sample_rate))
         return self._step(InputFormat(encoder.sample_rate, encoder.feature_dim).silence(missing), last=True)
 
     def _step(self, block: np.ndarray, last: bool = False) -> Tensor:
@@ -226,7 +228,9 @@ class Utterances:
         best, *others = self._search.best(self._count, ended=True)
         # A token that was written in the silence at the end belongs to the last real frame.
         last = max(1, math.ceil(self.seconds / self._encoder.frame_seconds - 1e-6))
-        spans = tuple(Span(min(start, last - 1), min(stop, last), best) for start, stop, best in best.spans)
+        spans = tuple(
+            span._replace(start=min(span.start, last - 1), stop=min(span.stop, last)) for span in best.spans
+        )
         self.best = Hypothesis((), 0.0)
         return Chunk(self.seconds, [replace(best, spans=spans), *others])
 
