@@ -38,9 +38,9 @@ model:
   durations: [0, 1, 2, 3, 4]
   loss: exact
   ctc_weight: 0.5
-  search: {beam: 4}
+  search: {beam: 4, ctc_weight: 0.5}
 optimizer: {kind: muon, lr: 6.0e-3, weight_decay: 0.2, betas: [0.9, 0.98], momentum: 0.95, clip_norm: 5}
 schedule: {warmup_share: 0.1, decay: trapezoid, mask_in_warmup: false}
 averaging: {share: 0.1}
 batch: {seconds: 30}
-trainer: {max_steps: 5600}
+trainer: {max_steps: 4000}

@@ -239,6 +239,26 @@ def test_a_ctc_head_has_its_own_search():
     assert recognizer.search.method == "transducer"
 
 
+@pytest.mark.parametrize("hotwords", [(), ("a", "b")])
+@torch.no_grad()
+def test_a_ctc_head_ranks_the_beam_again_and_hot_words_keep_their_weight(hotwords):
+    model = recognizer_of(ctc_weight=0.3, durations=[1]).model
+    inputs = Padded.from_rows([torch.from_numpy(babble(1)[:length]) for length in (9000, 6000, 10)])
+    options = {"beam": 4, "nbest": 4, "hotwords": hotwords}
+    plain, again = search(model, inputs, **options), search(model, inputs, ctc_weight=0.75, **options)
+    bias = Bias(Search(hotwords=hotwords), model.pieces)
+    for before, after, frames in zip(plain[:2], again, model.ctc_log_probs(inputs).rows(), strict=False):
+        expected = {}
+        for text in before:
+            lengths = torch.tensor(len(frames)), torch.tensor(len(text.tokens))
+            loss = torch.nn.CTCLoss(len(model.pieces), "sum")(frames, torch.tensor(text.tokens), *lengths)
+            bonus = bias.total(text.tokens)
+            expected[text.tokens] = 0.25 * (text.score - bonus) - 0.75 * min(float(loss), 1e4) + bonus
+        assert [text.tokens for text in after] == sorted(expected, key=expected.get, reverse=True)
+        assert [text.score for text in after] == pytest.approx(sorted(expected.values(), reverse=True))
+    assert again[2][0].tokens == ()
+
+
 def test_align_places_a_text_of_another_style_and_skips_other_speech(monkeypatch):
     said = "The chapter begins. Hello, little wurld! Something else entirely. The end."
     heard = [Word(word, index, index + 0.4, 0.9) for index, word in enumerate(said.split())]

@@ -217,8 +217,8 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_search_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("search").add_argument
     add("--beam", type=int, metavar="N", help="1 is greedy; the default is the model's own")
-    add("--method", metavar="NAME", help="joint, rescore, attention, transducer or ctc, if it has several")
-    add("--ctc-weight", type=float, metavar="W", help="CTC's share in joint and rescore")
+    add("--method", metavar="NAME", help="joint, rescore, attention, transducer, transducer_ctc or ctc")
+    add("--ctc-weight", type=float, metavar="W", help="CTC's share in a search that joins two heads")
     add("--lm", type=expand_home, metavar="FILE.arpa", help="an n-gram model, for a CTC head or a transducer")
     add("--lm-weight", type=float, metavar="W", help="default 0.5; `harken tune` finds the best")
     add("--word-bonus", type=float, metavar="B", help="default 1")

@@ -6,7 +6,7 @@ promising starts of words, and a finished text has exactly its true score.
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,6 +68,10 @@ class Bias:
             if alone or character == " ":
                 state = self._end_word(state)
         return state
+
+    def total(self, tokens: Sequence[int]) -> float:
+        """What a whole text earns."""
+        return self.final(reduce(self.extend, tokens, self.start()))
 
     def guess(self, state: State) -> float:
         word, score = state.word.lower(), state.paid

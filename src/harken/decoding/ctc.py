@@ -45,6 +45,19 @@ def ctc_greedy(log_probs: Padded, blank: int) -> list[Hypothesis]:
     return [Hypothesis(text, float(score.sum())) for text, score in zip(texts, scores, strict=True)]
 
 
+def log_likelihoods(log_probs: Tensor, texts: Sequence[Sequence[int]]) -> list[float]:
+    """Of each text, over all its paths through one utterance's (frames, classes). None is below the floor."""
+    if not len(log_probs):
+        return [_FLOOR if text else 0.0 for text in texts]
+    frames = log_probs[:, None].expand(-1, len(texts), -1)
+    tokens = torch.tensor(
+        [token for text in texts for token in text], dtype=torch.int64, device=frames.device
+    )
+    lengths = [len(frames)] * len(texts), list(map(len, texts))
+    losses = functional.ctc_loss(frames, tokens, *lengths, frames.shape[2] - 1, reduction="none")  # type: ignore[arg-type]
+    return (-losses).clamp(min=_FLOOR).tolist()
+
+
 class CtcPrefixScorer:
     """The probability of all the label sequences that start with a prefix. The blank's column scores the end.
 

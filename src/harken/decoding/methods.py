@@ -1,18 +1,21 @@
 """The searches by name. Each reads some of a model's heads, and serves every model that has them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from harken.decoding.alignment import with_spans
 from harken.decoding.beam import Mixture, Scorer, beam_search
-from harken.decoding.ctc import CtcPrefixScorer, ctc_search
+from harken.decoding.bias import Bias
+from harken.decoding.ctc import CtcPrefixScorer, ctc_search, log_likelihoods
 from harken.decoding.search import NEEDS, Hypothesis, NBest, Search
-from harken.decoding.transducer import transducer_search
+from harken.decoding.transducer import TransducerOutput, transducer_search
 from harken.errors import HarkenError
 from harken.registry import Table
 from harken.sequences import Padded
 
 _BIAS_OPTIONS = "lm", "lm_weight", "word_bonus", "hotwords", "hotword_weight"
+_EVEN_SHARE = 0.5
 
 
 class CtcOutput(NamedTuple):
@@ -57,6 +60,22 @@ def _rescore(
     return ranked
 
 
+def _transducer_ctc(search: Search, transducer: TransducerOutput, ctc: CtcOutput) -> list[NBest]:
+    """CTC ranks the transducer's beam again. It has no predictor that could overrule the audio."""
+    lists = transducer_search(search.model_copy(update={"nbest": search.beam}), transducer)
+    weight = _EVEN_SHARE if search.ctc_weight is None else search.ctc_weight
+    bias, ranked = Bias(search, ctc.pieces) if search.is_biased else None, []
+    for found, log_probs in zip(lists, ctc.log_probs.rows(), strict=True):
+        mixed = []
+        for text, score in zip(
+            found, log_likelihoods(log_probs, [text.tokens for text in found]), strict=True
+        ):
+            score += bias.total(text.tokens) if bias else 0.0  # So that the bias keeps its whole weight.
+            mixed.append(replace(text, score=weight * score + (1 - weight) * text.score))
+        ranked.append(sorted(mixed, key=lambda hypothesis: -hypothesis.score)[: search.nbest])
+    return ranked
+
+
 def _attention(search: Search, decoder: DecoderOutput) -> list[NBest]:
     scorer, beam = decoder.start_scorer(), search.beam or 1
     return beam_search(scorer, decoder.caps, decoder.end, beam, search.nbest, decoder.per_token)
@@ -73,6 +92,10 @@ SEARCHES.add("rescore", Method(_rescore, ("ctc", "rescorer"), ("ctc_weight", *_B
 SEARCHES.add("attention", Method(_attention, ("decoder",)))
 SEARCHES.add(
     "transducer", Method(transducer_search, ("transducer",), ("timestamps", "chunk_ms", *_BIAS_OPTIONS))
+)
+SEARCHES.add(
+    "transducer_ctc",
+    Method(_transducer_ctc, ("transducer", "ctc"), ("timestamps", "ctc_weight", *_BIAS_OPTIONS)),
 )
 SEARCHES.add("ctc", Method(_ctc, ("ctc",), ("chunk_ms", *_BIAS_OPTIONS)))
 

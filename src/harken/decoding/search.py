@@ -21,7 +21,7 @@ class Search(Spec):
     nbest: PositiveInt = 1
     """The most hypotheses to return."""
     ctc_weight: float | None = Field(None, ge=0, le=1)
-    """CTC's share of the score in `joint` and `rescore`."""
+    """CTC's share of the score in `joint`, `rescore` and `transducer_ctc`."""
     lm: Path | None = None
     """An n-gram model of words, in the ARPA format."""
     lm_weight: NonNegativeFloat = 0.5
