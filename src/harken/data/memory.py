@@ -94,9 +94,9 @@ def _record(row: Row, name: str, index: int, audio_folder: Path) -> dict[str, An
         if role in roles and (path := _path_in(row[roles[role]])):
             record[roles[role]] = path if "://" in path else str(expand_home(path).absolute())
     # Samples win over a path beside them, which in a dataset is often another machine's.
-    if key := roles_of(tuple(key for key, value in row.items() if _path_in(value) is None)).get("audio"):
-        del record[key]
-        record["audio_filepath"] = _store(row[key], row, f"{name}[{index}]['{key}']", audio_folder)
+    if held := roles_of(tuple(key for key, value in row.items() if _path_in(value) is None)).get("audio"):
+        del record[held]
+        record["audio_filepath"] = _store(row[held], row, f"{name}[{index}]['{held}']", audio_folder)
         if "id" not in roles:
             record["id"] = f"{name}-{index}"
         if "offset" in roles and _is_cut_already(record, roles):

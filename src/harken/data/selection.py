@@ -102,8 +102,8 @@ class Condition:
         if _DATE.fullmatch(limit := self.values[0]):
             day = as_text(value)[: len(limit)]
             return _ORDERS[self.operator](day, limit) if _DATE.fullmatch(day) else None
-        number = as_number(value)
-        return None if number is None else _ORDERS[self.operator](number, as_number(limit))
+        number, bound = as_number(value), as_number(limit)
+        return None if number is None or bound is None else _ORDERS[self.operator](number, bound)
 
     def _contains(self, text: str, wanted: str) -> bool:
         return wanted.casefold() in text.casefold()

@@ -42,8 +42,8 @@ def read_tree(top: Path, listings: Sequence[Listing], reading: Reading) -> Rows:
                 f"To read that, give a pattern such as '{top}/*.srt'."
             )
         if len(transcribed) < sum(len(listing.audio_by_stem) for listing in listings):
-            yield from (texts := TimedTexts(top, listings, reading)).read_all(transcribed)
-            timed = texts.used
+            yield from (paired := TimedTexts(top, listings, reading)).read_all(transcribed)
+            timed = paired.used
     for listing in listings:
         reading.depends_on.append(listing.path)
         names = _by_spelling(listing)
