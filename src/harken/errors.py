@@ -19,6 +19,10 @@ class RankLost(HarkenError):
     exit_status = 3
 
 
+class StoreError(HarkenError):
+    """A remote store stays out of reach. That is no row's fault, so it stops the work and skips none."""
+
+
 class Interrupted(SystemExit):
     """A signal stopped the work at a safe point. Uncaught, it ends the program with the signal's status."""
 

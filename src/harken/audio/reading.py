@@ -12,10 +12,12 @@ from tokenize import TokenError
 
 import numpy as np
 
+from harken.audio import remote_cache
 from harken.audio.arrays import mix_down
 from harken.audio.decoders import Decoder, open_decoder
 from harken.audio.source import ODDITIES, AudioError, Oddity, Source, empty, truncated
 from harken.audio.storage import open_bytes, regular_file_size
+from harken.audio.urls import url_of
 
 log = logging.getLogger(__name__)
 
@@ -91,12 +93,15 @@ def describe(source: Source) -> str:
 
 def _open_features(source: Source) -> ClipReader:
     """The `.npy` is mapped. Unlike loading, that cannot unpickle, or allocate what a wrong header states."""
-    regular_file_size(source.path)
+    if url_of(path := source.path):
+        with remote_cache.open_copy(path) as copy:
+            path = copy.name
+    regular_file_size(path)
     if source.offset or source.channel:
         raise _invalid("holds features, which have no offset or channel. Save the clip's own frames.")
     try:
         with _FILTERS, warnings.catch_warnings(action="ignore"):
-            frames = np.lib.format.open_memmap(source.path, mode="r")
+            frames = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, TokenError):
         raise _invalid("is not a complete .npy file of numbers. Write it with numpy.save.") from None
     if frames.ndim != 2 or frames.dtype.kind not in "fiu":
@@ -121,7 +126,8 @@ def _invalid(message: str) -> AudioError:
 
 def _open_audio(source: Source, resources: ExitStack) -> ClipReader:
     stream, size = open_bytes(source, resources)
-    decoder = open_decoder(stream, size, source.path if source.storage == "file" else None, resources)
+    is_local_file = source.storage == "file" and not url_of(source.path)
+    decoder = open_decoder(stream, size, source.path if is_local_file else None, resources)
     _check_format(decoder, source.channel)
     start, stop = _span(source, decoder.rate)
     length = None

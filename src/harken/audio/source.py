@@ -13,7 +13,7 @@ Storage = Literal["file", "features", "bytes", "parquet", "command"]
 class Source:
     """The place of one clip.
 
-    `storage` says what `path` is:
+    `path` may be a URL. `storage` says what it is:
 
     - `file`: an audio file.
     - `features`: a `.npy` of frames by dimensions.

@@ -1,4 +1,4 @@
-"""Gets at the bytes of a clip, wherever they are kept: a file, an archive, a command's output or Parquet."""
+"""Gets at the bytes of a clip, wherever they are kept: a file, an archive, a command, Parquet or a store."""
 
 import functools
 import hashlib
@@ -13,6 +13,7 @@ import tempfile
 import time
 import zlib
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
@@ -20,7 +21,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from harken.audio import remote, remote_cache
 from harken.audio.source import AudioError, Source, truncated
+from harken.audio.urls import url_of
 from harken.files import cache_folder, replacing
 
 MAX_UNPACKED_BYTES = 8 * 2**30
@@ -37,6 +40,8 @@ def open_bytes(source: Source, resources: ExitStack) -> tuple[BinaryIO, int]:
     if source.storage == "command":
         stream = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         size = _run(source.member, source.path, stream)
+    elif url := url_of(source.path):
+        stream, start, size = _open_remote(replace(source, path=url), resources)
     elif source.storage == "parquet":
         regular_file_size(source.path)
         cell = _read_cell(source.path, source.member)
@@ -50,6 +55,47 @@ def open_bytes(source: Source, resources: ExitStack) -> tuple[BinaryIO, int]:
                 raise truncated(f"the archive ends after {size:,} bytes")
             size = length
     return cast(BinaryIO, _Window(stream, start, size)), size
+
+
+def shard_of(source: Source) -> tuple[str, str]:
+    """The file and the part of it that is fetched for a clip: all of it, or a column of a row group."""
+    if source.storage != "parquet":
+        return source.path, ""
+    group, _, column = source.member.split(":", 2)
+    return source.path, f"{group}:{column}"
+
+
+def fetch(source: Source) -> None:
+    """Have a remote clip's whole shard in the cache, since its other clips will soon be read too."""
+    _open_shard(source).close()
+
+
+def _open_shard(source: Source) -> BinaryIO:
+    url, part = shard_of(source)
+
+    def unpack(reserve: remote_cache.Reserve) -> None:
+        group, _, column = part.partition(":")
+        cells = _read_group(io.BufferedReader(remote.RangeReader(url)), int(group), column)
+        _unpack(cells, reserve(cells.nbytes + len(cells) * _ENTRY.size))
+
+    return remote_cache.open_part(url, part, unpack) if part else remote_cache.open_copy(url)
+
+
+def _open_remote(source: Source, resources: ExitStack) -> tuple[IO[bytes], int, int]:
+    """A stream, and the audio file's start and size in it. One member is not worth its whole archive."""
+    if source.storage == "bytes":
+        start, size = map(int, source.member.split(":"))
+        if copy := remote_cache.open_if_there(source.path):
+            return resources.enter_context(copy), start, size
+        content = remote.read_range(source.path, start, size)
+        return io.BytesIO(content), 0, len(content)
+    copy = resources.enter_context(_open_shard(source))
+    if source.storage != "parquet":
+        return copy, 0, _size(copy)
+    if (cell := _cell_in(copy, int(source.member.split(":")[1]))) is None:
+        remote_cache.discard(*shard_of(source))
+        raise AudioError("inaccessible_audio", "has a damaged copy in the cache, which is now removed.")
+    return io.BytesIO(cell), 0, len(cell)
 
 
 def regular_file_size(path: str) -> int:
@@ -149,7 +195,8 @@ def _read_cell(path: str, member: str) -> bytes:
             if _read_unpacked(unpacked, row) is None:
                 for stale in set(unpacked.parents[1].iterdir()) - {unpacked.parent}:
                     shutil.rmtree(stale, ignore_errors=True)
-                _unpack(_read_group(path, group, column), unpacked)
+                with replacing(unpacked) as draft:
+                    _unpack(_read_group(path, group, column), draft)
         if (cell := _read_unpacked(unpacked, row)) is not None:
             return cell
     cells = _remembered_group(path, group, column, version)
@@ -165,7 +212,13 @@ def _name(text: str) -> str:
 
 
 def _read_unpacked(path: Path, row: int) -> bytes | None:
-    with suppress(OSError, struct.error), path.open("rb") as stream:
+    with suppress(OSError), path.open("rb") as stream:
+        return _cell_in(stream, row)
+    return None
+
+
+def _cell_in(stream: IO[bytes], row: int) -> bytes | None:
+    with suppress(struct.error):
         stream.seek(row * _ENTRY.size)
         stated_row, offset, size, checksum = _ENTRY.unpack(stream.read(_ENTRY.size))
         if stated_row == row and 0 < offset <= os.fstat(stream.fileno()).st_size - size:
@@ -176,7 +229,7 @@ def _read_unpacked(path: Path, row: int) -> bytes | None:
 
 
 def _unpack(cells: pa.ChunkedArray, path: Path) -> None:
-    with replacing(path) as draft, draft.open("wb") as stream:
+    with path.open("wb") as stream:
         index = bytearray()
         stream.seek(len(cells) * _ENTRY.size)
         for row, scalar in enumerate(cells):
@@ -192,7 +245,7 @@ def _remembered_group(path: str, group: int, column: str, version: str) -> pa.Ch
     return _read_group(path, group, column)
 
 
-def _read_group(path: str, group: int, column: str) -> pa.ChunkedArray:
+def _read_group(path: str | IO[bytes], group: int, column: str) -> pa.ChunkedArray:
     try:
         with pq.ParquetFile(path, pre_buffer=False) as file:
             if (size := file.metadata.row_group(group).total_byte_size) > MAX_UNPACKED_BYTES:

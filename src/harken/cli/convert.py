@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from harken.audio.source import AudioError
+from harken.audio.urls import is_url
 from harken.cli.options import add_read_options, read_options
 from harken.console import progress_bar
 from harken.data import discovery
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if out.suffix.lower() not in (".jsonl", ".json", ".csv") or out.is_dir():
         raise HarkenError(f"The output, {out}, must be a file whose name ends in .jsonl or .csv.")
     rejected = out.with_name(f"{out.name}.rejected")
-    with progress_bar(f"Reading {arguments.data}", None):
+    with progress_bar("Reading the corpus", None):
         reading = discovery.read(arguments.data, read_options(arguments))
     require_safe_output(out, reading.depends_on)
     lines = ManifestLines(out, measure=arguments.durations)
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
                     problems.append(row.problem(error.reason, str(error)))
                     continue
                 written += 1
-                without_file += not os.path.exists(row.source.path)  # noqa: PTH110 (never raises)
+                without_file += not (is_url(it := row.source.path) or os.path.exists(it))  # noqa: PTH110
         file.close()
         if out.suffix.lower() == ".csv":
             rewrite_as_csv(draft)

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harken.audio.source import Source
+from harken.audio.urls import URL_START
 from harken.data.utterance import Utterance
 from harken.errors import HarkenError
 from harken.files import replacing
@@ -119,6 +120,11 @@ class Corpus:
     @cached_property
     def runs_commands(self) -> bool:
         return "command" in self.column("storage").unique().to_pylist()
+
+    @cached_property
+    def remote_rows(self) -> np.ndarray:
+        """A mask of those whose audio is at a URL."""
+        return _read_only(pc.match_substring_regex(self.column("path"), URL_START).to_numpy())
 
     @cached_property
     def speakers(self) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+from harken.audio.urls import location_of, unmirrored, url_of
 from harken.console import progress_bar
 from harken.data.formats import is_manifest_name, may_be_manifest, read_file
 from harken.data.formats.kaldi import read_kaldi
@@ -17,11 +18,11 @@ from harken.data.formats.lhotse import has_better_view
 from harken.data.formats.sidecar import has_timed_text, has_transcripts, read_tree
 from harken.data.formats.timed import SUFFIXES as TIMED_SUFFIXES
 from harken.data.listing import Listing, is_audio, stem_of, suffix_of, walk
+from harken.data.mirror import locate, naming_urls, with_urls
 from harken.data.reading import Reading, ReadOptions, Rows
 from harken.data.selection import select_rows
 from harken.data.utterance import Utterance, examples
-from harken.errors import HarkenError, suggest
-from harken.files import expand_home
+from harken.errors import HarkenError, StoreError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _SPLIT_WORDS = {
 }
 # Hugging Face's and LJSpeech's manifest, and the one of Common Voice's many that holds the checked clips.
 _MAIN_MANIFESTS = ("metadata", "validated")
-_SHARD_NUMBER = re.compile(r"(\d{4,}.*|\d+)(?=\.(parquet|tar)$)", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"(\d{4,}.*|\d+)(?=\.(parquet|arrow|tar)$)", re.IGNORECASE)
 _TEXT_SUFFIXES = (".txt", ".lab", ".phn", ".wrd", ".json", ".md", *TIMED_SUFFIXES)
 # Any JSON file has rows without audio, but only a manifest has these problems.
 _OF_A_REAL_ROW = ("command_not_allowed", "remote_audio", "unsupported_audio", "bad_encoding", "bad_number")
@@ -42,17 +43,18 @@ _OF_A_REAL_ROW = ("command_not_allowed", "remote_audio", "unsupported_audio", "b
 def read(
     path: Path, options: ReadOptions = _DEFAULTS, *, need_text: bool = True, warn: bool = True
 ) -> Reading:
-    """Start on a file, a folder, or a pattern with `*`. No audio is decoded.
+    """Start on a file, a folder, or a pattern with `*`, here or at a URL. No audio is decoded.
 
     A fault of one row becomes a `Problem` among the rows. A fault of the whole input raises `HarkenError`:
     here if it shows at the start, and otherwise when the rows reach it. With `warn`, notes are logged.
     """
-    path, reading = expand_home(path).absolute(), Reading(options, need_text, warn)
-    rows = _read_path(path, reading)
+    path, reading = locate(path), Reading(options, need_text, warn)
+    with naming_urls():
+        rows = with_urls(_read_path(path, reading)) if url_of(path) else _read_path(path, reading)
     if options.where or options.limit:
-        rows = select_rows(rows, reading, str(path))
+        rows = select_rows(rows, reading, location_of(path))
     if (first := next(rows, None)) is None:
-        raise HarkenError(f"{path} holds no rows. Give a corpus with at least one utterance.")
+        raise HarkenError(f"{location_of(path)} holds no rows. Give a corpus with at least one utterance.")
     reading.rows = chain([first], rows)
     return reading
 
@@ -63,9 +65,11 @@ def splits(path: Path) -> dict[str, Path]:
     A key is "train", "dev" or "test", or the part's own name where the folder has several of that kind.
     A split of several shards is a pattern, which `read` takes but which does not itself exist.
     """
-    with progress_bar(f"Looking through {path}", None):
-        listing = _descend(expand_home(path).absolute())[-1]
-        return {} if _is_kaldi(listing) else _splits(listing, _manifests_in(listing))
+    top = locate(path)
+    with progress_bar(f"Looking through {location_of(path)}", None), naming_urls():
+        listing = _descend(top)[-1]
+        parts = {} if _is_kaldi(listing) else _splits(listing, _manifests_in(listing))
+    return {name: Path(location_of(part)) for name, part in parts.items()}
 
 
 def split_of(name: str) -> str | None:
@@ -76,7 +80,7 @@ def split_of(name: str) -> str | None:
 
 def is_corpus(path: Path) -> bool:
     """False for an audio file, a path that does not exist, and a folder of audio, even with subtitles."""
-    path = expand_home(path).absolute()
+    path = locate(path)
     if path.is_file():
         return is_manifest_name(path.name) or _lists_utterances(path)
     if not path.is_dir():
@@ -89,8 +93,14 @@ def audio_files(folder: Path) -> list[Path]:
     """The recordings in `folder` and below it, in a fixed order. Any other files are named in a warning."""
     listings = list(walk(folder))
     if others := _passed_over(listings):
-        log.warning(others)
+        log.warning(unmirrored(others))
     return [listing.path / name for listing in listings for name in listing.files if is_audio(name)]
+
+
+def remote_recordings(url: str) -> list[str]:
+    """The one that the URL names, or those in its folder."""
+    path = locate(Path(url))
+    return list(map(location_of, audio_files(path) if path.is_dir() else _matches_of(path)))
 
 
 def _passed_over(listings: list[Listing]) -> str | None:
@@ -183,6 +193,7 @@ def _candidates_in(listing: Listing) -> list[Path]:
         name
         for name in filter(may_be_manifest, listing.files)
         if not (name.lower().endswith(".json") and stem_of(name) in listing.audio_by_stem)  # About one clip.
+        and not (name.startswith("cache-") and name.endswith(".arrow"))  # What `datasets` made of the rows.
     ]
     sphinx = Listing.of(listing.path / "etc").files
     names += [f"etc/{name}" for name in sphinx if suffix_of(name) == ".transcription"]
@@ -208,6 +219,8 @@ def _lists_utterances(path: Path, *, need_text: bool = False) -> bool:
     try:
         rows = islice(read_file(path, Reading(need_text=need_text)), 200)
         return any(isinstance(row, Utterance) or row.reason in _OF_A_REAL_ROW for row in rows)
+    except StoreError:
+        raise
     except (HarkenError, OSError):
         return False
 

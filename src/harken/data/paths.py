@@ -10,22 +10,24 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
+from harken.audio import remote
 from harken.audio.reading import AudioError, open_clip
 from harken.audio.source import Source
+from harken.audio.urls import is_url, location_of, require_usable, url_of
 from harken.data.listing import as_on_disk
 from harken.data.reading import Reading, Rows
 from harken.data.utterance import BadRow, Problem, Utterance, shown
+from harken.errors import HarkenError
 from harken.files import expand_home
 
 _ROWS_SAMPLED = 200
-_PATHS_SAMPLED = 24
+_PATHS_SAMPLED, _URLS_SAMPLED = 24, 4
 _SEARCHES = 25
 _AUDIO_FOLDERS = ("clips", "audios", "audio", "wavs", "wav")
 """Where a corpus such as Common Voice keeps the files that its tables name."""
 _PLACEHOLDER = re.compile(r"\A(\$?\{\w+\}|\$\w+)/+")
 """SpeechBrain starts paths with `{data_root}` or `$data_root`."""
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _WORD = re.compile(r"""[^\s'"|<>=]+""")
 
 
@@ -73,11 +75,12 @@ class PathResolver:
         self._file = file
         self._reading = reading
         self.base = str(file.parent)
-        self._searches_left = _SEARCHES
+        self._is_remote = url_of(file) is not None
+        self._searches_left = 1 if self._is_remote else _SEARCHES
         self._absolute_checked = False
         self.sample_rate = functools.cache(self._sample_rate)
         rules = (rule.partition("=") for rule in reading.options.remap)
-        prefixes = {old.replace("\\", "/").rstrip("/"): expand_home(new).absolute() for old, _, new in rules}
+        prefixes = {old.replace("\\", "/").rstrip("/"): _absolute(new) for old, _, new in rules}
         self._prefixes = sorted(prefixes.items(), key=lambda rule: -len(rule[0]))
 
     def choose_base(self, written: Iterable[str]) -> None:
@@ -86,7 +89,8 @@ class PathResolver:
             return
         self._searches_left -= 1
         written = list(dict.fromkeys(written))
-        paths = [self._tidy(path) for path in written[:: len(written) // _PATHS_SAMPLED + 1]]
+        sampled = written[:: len(written) // (_URLS_SAMPLED if self._is_remote else _PATHS_SAMPLED) + 1]
+        paths = [path for path in map(self._tidy, sampled) if not is_url(path)]
         first = self.remapped(written[0]) if written else ""
         relative = [path for path in paths if not _ABSOLUTE.match(path)]
         if relative and not self._search(relative) and (root := _PLACEHOLDER.match(first)):
@@ -108,11 +112,16 @@ class PathResolver:
         path = self._tidy(written)
         if "\0" in path:
             raise BadRow("bad_path", f"The path {shown(written)} holds a zero byte. Remove it.")
-        if "://" in path and _URL.match(path):
-            remedy = "Download it, then point to the copy with --remap OLD=NEW (in training, data.remap)"
-            raise BadRow("remote_audio", f"{shown(written)} is an address, not a file on disk. {remedy}.")
+        if is_url(path):
+            try:
+                require_usable(path)
+            except HarkenError as error:
+                raise BadRow("remote_audio", str(error)) from None
+            return path
         if not _ABSOLUTE.match(path):
             path = f"{self.base}/{path}"
+            if self._is_remote:
+                return location_of(os.path.normpath(path))
         # `..` is left to the system, since dropping it by hand goes wrong after a symbolic link.
         path = as_on_disk(path if ".." in path else os.path.normpath(path))
         if not path.isascii() and not os.path.exists(path):  # noqa: PTH110
@@ -140,7 +149,11 @@ class PathResolver:
     def _search(self, paths: list[str]) -> bool:
         near = [self._file.parent, *(self._file.with_name(name) for name in _AUDIO_FOLDERS)]
         folders = dict.fromkeys([*near, *self._file.parents, *self._file.resolve().parents, Path.cwd()])
-        found = {folder: _count_existing(str(folder), paths) for folder in folders}
+        found = {}
+        for folder in filter(url_of, folders) if self._is_remote else folders:
+            found[folder] = _count_existing(str(folder), paths)
+            if found[folder] == len(paths):
+                break
         base = max(found, key=found.__getitem__)  # The first of equals, and so the nearest.
         if not found[base]:
             self._reading.depends_on += [folder / paths[0] for folder in found]  # The audio may yet appear.
@@ -151,6 +164,16 @@ class PathResolver:
         return True
 
 
+def _absolute(location: str) -> str:
+    return location.rstrip("/") if is_url(location) else str(expand_home(location).absolute())
+
+
+def is_file(location: str) -> bool:
+    return remote.exists(location) if is_url(location) else Path(location).is_file()
+
+
 def _count_existing(folder: str, paths: list[str]) -> int:
+    if url_of(folder):
+        return sum(is_file(location_of(os.path.normpath(f"{folder}/{path}"))) for path in paths)
     # Unlike pathlib's, this test answers False for a name that is too long or in a closed folder.
     return sum(os.path.exists(as_on_disk(os.path.join(folder, path))) for path in paths)  # noqa: PTH110, PTH118

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt, field_validator
 
+from harken.audio import remote
+from harken.audio.urls import location_of, redacted, unmirrored, url_of
 from harken.data.utterance import DescribedProblem, Problem, Utterance
 from harken.spec import Spec
 from harken.textfiles import open_unpacked, read_lines
@@ -51,6 +53,8 @@ class ReadOptions(Selection):
     def _old_and_new(cls, rules: tuple[str, ...]) -> tuple[str, ...]:
         for rule in rules:
             old, _, new = rule.partition("=")
+            if redacted(rule) != rule:
+                raise ValueError(f"{redacted(rule)!r} holds a credential. Give that in the environment.")
             if not old or not new:
                 raise ValueError(f"{rule!r} must be OLD=NEW, two path prefixes, as in /datasets=/mnt/speech.")
         return rules
@@ -76,7 +80,7 @@ class Reading:
         return DescribedProblem(**asdict(problem), labels=labels) if self.options.where else problem
 
     def note(self, message: str) -> None:
-        if message in self.notes or len(self.notes) > _MOST_NOTES:
+        if (message := unmirrored(message)) in self.notes or len(self.notes) > _MOST_NOTES:
             return
         self.notes.append(message if len(self.notes) < _MOST_NOTES else "More notes like these are left out.")
         if self.warn:
@@ -91,6 +95,9 @@ class File:
 
     @cached_property
     def magic(self) -> bytes:
+        if url_of(self.path) and not self.path.stat().st_size:  # It stands for a remote shard.
+            with remote.naming(url := location_of(self.path)):
+                return remote.read_range(url, 0, 512)
         with open_unpacked(self.path) as data:
             return bytes(data.read(512))
 

@@ -4,8 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    model_validator,
+)
 
+from harken.audio import remote_cache
+from harken.audio.urls import location_of, require_usable, url_of
 from harken.data import corpora
 from harken.data.discovery import split_of, splits
 from harken.data.reading import ReadOptions, Texts
@@ -20,7 +31,7 @@ def _name_paths(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     if "" in items:
         raise ValueError("a path is empty, perhaps from an unset variable. Name a corpus.")
-    paths = [Path(str(item)) for item in items]
+    paths = [_without_credentials(Path(str(item))) for item in items]
     parts = [(*path.absolute().parent.parts, path.absolute().name.removesuffix(".gz")) for path in paths]
     for depth in range(1, max(map(len, parts), default=0) + 1):
         names = ["-".join((*part[-depth:-1], Path(part[-1]).stem)) for part in parts]
@@ -33,7 +44,19 @@ def _name_paths(value: Any) -> Any:
     return {}
 
 
-NamedPaths = Annotated[dict[str, Path], BeforeValidator(_name_paths)]
+def _without_credentials(path: Path) -> Path:
+    try:
+        if url := url_of(path):
+            require_usable(url)
+    except HarkenError as error:
+        raise ValueError(str(error)) from None
+    return path
+
+
+Location = Annotated[
+    Path, AfterValidator(_without_credentials), PlainSerializer(location_of, when_used="json")
+]
+NamedPaths = Annotated[dict[str, Location], BeforeValidator(_name_paths)]
 SetPaths = dict[str, dict[str, Path]]
 """The named paths of "train", "dev" and "test"."""
 
@@ -81,6 +104,8 @@ class DataSpec(SplitOptions):
     num_workers: NonNegativeInt | Literal["auto"] = "auto"
     cache_mb: NonNegativeFloat = 2048
     disk_cache_mb: NonNegativeFloat = 102400
+    remote_cache_mb: PositiveFloat | None = None
+    """The disk for copies of remote shards. It decides how many are mixed at a time, and so the plan."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -105,6 +130,7 @@ class DataSpec(SplitOptions):
 
     def locate(self) -> SetPaths:
         """Where each set is, after any download. A folder of splits supplies those not set by hand."""
+        remote_cache.set_limit(self.remote_cache_mb)
         paths: SetPaths = {"train": {}, "dev": {}, "test": {}}
         sources = {name: _parts_of(path) for name, path in self.train.items()}
         known = {} if sources or self.is_unlabelled else {self.name: corpora.locate(self.name, self.root)}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harken.audio.source import Source
+from harken.audio.urls import redacted
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -80,7 +81,10 @@ class BadRow(Exception):
         self.reason = reason
 
     def at(self, file: Path | str, line: int, id: str | None = None) -> Problem:
-        return Problem(escaped(str(file)), line, id and escaped(id), self.reason, escaped(str(self)))
+        """A row with no id of its own is named by its audio's address, which may hold a credential."""
+        return Problem(
+            escaped(str(file)), line, id and escaped(redacted(id)), self.reason, escaped(str(self))
+        )
 
 
 def escaped(text: str) -> str:

@@ -48,7 +48,7 @@ def decode_corpus(
     """
     corpus = clips.corpus
     rank, num_ranks = ranks.position()
-    rows = np.argsort(-corpus.seconds, kind="stable")[rank::num_ranks].tolist()
+    rows = clips.longest_first()[rank::num_ranks].tolist()
     recognizer.model.require_languages(corpus.languages, recognizer.search)
     languages, prompts = (corpus.select(rows).column(name).to_pylist() for name in ("language", "prompt"))
     faults: dict[int, str] = {}

@@ -19,6 +19,7 @@ import numpy as np
 from harken.audio.reading import open_clip
 from harken.audio.source import Source
 from harken.audio.splitting import spans_of_sound
+from harken.audio.urls import url_of
 from harken.console import console, progress_bar
 from harken.data import discovery
 from harken.data.listing import is_audio, walk
@@ -27,7 +28,7 @@ from harken.data.manifest import TRANSCRIPT_COLUMNS, ManifestLines, guarded
 from harken.data.reading import Reading, ReadOptions
 from harken.data.selection import select_rows
 from harken.data.utterance import LABELLED_BY, Problem, Utterance, examples
-from harken.errors import HarkenError
+from harken.errors import HarkenError, StoreError
 from harken.files import AUDIO_SUFFIXES, expand_home, naming, replacing, require_safe_output
 from harken.inference import captions
 from harken.inference.recognizer import Recognizer
@@ -64,6 +65,8 @@ class Input:
                     share = min(1 - done, len(block) / wanted.sample_rate / seconds) if seconds else 0.0
                     advance(share)
                     done += share
+        except StoreError:
+            raise
         except HarkenError as error:
             self.error = str(error)
         advance(1 - done)
@@ -91,6 +94,8 @@ def expand(names: Sequence[str], options: ReadOptions) -> tuple[list[Input], lis
                     f"{name} is a corpus, and recordings that its rows do not name are passed over: "
                     f"{len(unlisted):,}, such as {examples(map(str, unlisted))}. To read one, give its path."
                 )
+        elif url := url_of(name):
+            inputs += [Input(each, Source(each)) for each in discovery.remote_recordings(url)]
         elif not path.exists():
             fault = f"{name} does not exist. Give audio files, a folder of them, or a corpus."
             inputs.append(Input(name, None, error=fault))
@@ -120,6 +125,8 @@ def cut(inputs: Sequence[Input], piece_seconds: float = PIECE_SECONDS) -> Iterat
         for item, stem in zip(inputs, _unique_stems(inputs), strict=True):
             try:
                 sources = _pieces(item.source, piece_seconds) if item.source else [None]
+            except StoreError:
+                raise
             except HarkenError as error:
                 item.error, sources = str(error), [None]
             if not sources:

@@ -21,6 +21,7 @@ from harken.data.corpus import Corpus
 from harken.data.loading.cache import ClipCache
 from harken.data.loading.clips import Clips, InputFormat
 from harken.data.loading.plan import Plan
+from harken.data.loading.shards import Shards
 from harken.data.loading.steps import StepLoader
 from harken.data.screening import LeftOut, Screening, describe_losses, require_enough, screen
 from harken.data.sets import Sets, join
@@ -142,6 +143,9 @@ def prepare(
         )
     text_seconds = model.text_seconds(corpus.seconds[usable], num_tokens)
     cache = ClipCache(experiment.data.cache_mb * 2**20, experiment.data.disk_cache_mb * 2**20)
+    cache_share = 1 / max(1, sum(bool(it.remote_rows.any()) for it in (corpus, *(streams or {}).values())))
+    if shards := Shards.of(corpus.select(usable), experiment.data.remote_cache_mb, cache_share):
+        shards.describe()
     loader = StepLoader(
         Plan(
             seconds,
@@ -150,6 +154,7 @@ def prepare(
             augment.speeds,
             experiment.data.weights,
             text_seconds,
+            shards,
         ),
         Clips(corpus.select(usable), wanted, cache, () if augment.on_device else augment.speeds),
         TextEncoder(experiment.data.normalizer, saved.tokenizer),
@@ -166,7 +171,7 @@ def prepare(
             f"{cache.disk_bytes / 2**20:,.0f} MB in {cache.folder} (data.disk_cache_mb), until the run ends."
         )
     others = [
-        Stream.of(name, rows, _faithful_encoder(rows, saved), loader, model, experiment)
+        Stream.of(name, rows, _faithful_encoder(rows, saved), loader, model, experiment, cache_share)
         for name, rows in (streams or {}).items()
     ]
     heard = [(loader, Screening({}, num_tokens, screening.token_ids))]
@@ -180,6 +185,9 @@ def prepare(
         model.require_languages(stream.loader.clips.corpus.languages)
     model.encoder.calibrate(_sample(loader.clips))
     dev = {name: Clips(part, wanted, cache) for name, part in sets.dev.items()}
+    if shards and shards.num_windows > 1:
+        for clips in dev.values():
+            clips.keep_remote()
     test = {name: Clips(part, wanted) for name, part in sets.test.items()}
     return Prepared(key, saved, loader, num_tokens, dev, test, others)
 

@@ -16,6 +16,7 @@ from harken.config.experiment import Experiment
 from harken.data.corpus import Corpus
 from harken.data.loading.clips import Clips
 from harken.data.loading.plan import Plan
+from harken.data.loading.shards import Shards
 from harken.data.loading.steps import StepBatches, StepLoader
 from harken.data.screening import Screening, describe_losses, describe_seconds, require_enough, screen
 from harken.models import Model
@@ -40,6 +41,7 @@ class Stream:
         main: StepLoader,
         model: Model,
         experiment: Experiment,
+        cache_share: float,
     ) -> "Stream":
         data, speeds, wanted = experiment.data, experiment.augment.speeds, main.clips.input_format
         wanted.require(corpus.feature_dim, f"data.{name}")
@@ -51,7 +53,9 @@ class Stream:
         corpus, num_tokens = corpus.select(usable), found.num_tokens[usable]
         step_seconds = getattr(data, f"{name}_ratio") * experiment.batch.seconds
         seed = int(np.random.SeedSequence([experiment.seed, *name.encode()]).generate_state(1)[0])
-        plan = Plan([corpus.seconds], step_seconds, seed, speeds)
+        if shards := Shards.of(corpus, data.remote_cache_mb, cache_share):
+            shards.describe()
+        plan = Plan([corpus.seconds], step_seconds, seed, speeds, shards=shards)
         log.info(
             f"{name}: {len(corpus):,} clips, {describe_seconds(corpus.seconds.sum())}, of which each step "
             f"adds about {corpus.seconds.sum() / plan.steps_per_epoch:.0f} s."

@@ -79,7 +79,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(read, write, content):
         (b'{"audio_filepath": "a.wav", "text": "caf\xe9"}', "bad_encoding"),
         (b'{"audio_filepath": "a.wav", "text": "\\ud800"}', "bad_encoding"),
         (b'{"audio_filepath": "a\\u0000.wav", "text": "a"}', "bad_path"),
-        (b'{"audio_filepath": "s3://bucket/a.wav", "text": "a"}', "remote_audio"),
+        (b'{"audio_filepath": "zip://a.wav", "text": "a"}', "remote_audio"),
         (b'{"audio_filepath": "a.wav", "text": "a", "duration": NaN}', "bad_number"),
         (b'{"audio_filepath": "a.wav", "text": "a", "offset": -1}', "bad_number"),
         (b'{"audio_filepath": "a.wav", "text": "a", "channel": 0.5}', "bad_number"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harken.audio.urls import location_of
 from harken.console import progress_bar
 from harken.data.audit.cache import measured_rows
 from harken.data.audit.rules import judge, warnings_about
@@ -27,7 +28,7 @@ class Audit:
 def audit(path: Path, options: ReadOptions = ReadOptions(), *, quick: bool = False) -> Audit:  # noqa: B008
     """Decode every clip, or with `quick` every header. Only what has changed since the last audit is read."""
     rows, notes = measured_rows(path, options, quick)
-    with progress_bar(f"Checking the rows of {path}", None):
+    with progress_bar(f"Checking the rows of {location_of(path)}", None):
         corpus, problems, unusable_seconds = judge(rows)
         return Audit(corpus, problems, [*notes, *warnings_about(corpus)], unusable_seconds)
 

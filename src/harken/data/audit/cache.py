@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
+from harken.audio import remote, remote_cache
 from harken.audio.source import Source
+from harken.audio.urls import URL_START, is_url, location_of
 from harken.console import progress_bar
 from harken.data import discovery
 from harken.data.audit.measuring import list_rows, measure_rows, row_keys
 from harken.data.corpus import MappedTable, python_values
+from harken.data.mirror import locate
 from harken.data.reading import Reading, ReadOptions
+from harken.data.utterance import Problem, Utterance
 from harken.files import cache_folder
 
 log = logging.getLogger(__name__)
@@ -32,9 +37,11 @@ _TRANSIENT_REASONS = {"command_failed", "inaccessible_audio"}
 
 def measured_rows(corpus: Path, options: ReadOptions, quick: bool) -> tuple[MappedTable, list[str]]:
     """Every row with its measurements, and what the reader had to say about the corpus."""
-    file = cache_folder().absolute() / "audits" / f"{_digest(str(corpus.absolute()), options, quick)}.rows"
-    with _locked(file, corpus):
-        with progress_bar(f"Looking for changes in {corpus}", None):
+    remote.forget()
+    name, corpus = location_of(corpus), locate(corpus)
+    file = cache_folder().absolute() / "audits" / f"{_digest(str(corpus), options, quick)}.rows"
+    with _locked(file, name):
+        with progress_bar(f"Looking for changes in {name}", None):
             cached = MappedTable.load(file)
             if cached and (cached.table.schema.metadata or {}).get(b"code") != _code_digest().encode():
                 cached = None
@@ -42,16 +49,36 @@ def measured_rows(corpus: Path, options: ReadOptions, quick: bool) -> tuple[Mapp
                 return cached, json.loads(cached.table.schema.metadata[b"notes"])
 
         started_ns = time.time_ns()
-        with progress_bar(f"Reading {corpus}", None) as advance:
+        with progress_bar(f"Reading {name}", None):
             reading = discovery.read(corpus, options, warn=False)  # The notes are among the warnings.
-            table = list_rows(reading.rows, advance)
-            advance(0, "looking at their files")
-            # Stamps come first, so that a file that changes while it is read is read again next time.
-            table = table.append_column("stamp", pa.array(_source_stamps(table)))
-            table = table.append_column("key", pa.array(row_keys(table)))
-        table = measure_rows(table, cached.table if cached else None, quick)
-        with progress_bar(f"Saving the check of {corpus}", None):
-            return _save(table, file, corpus, reading, started_ns), reading.notes
+        tables: list[pa.Table] = []
+        for _, rows in groupby(reading.rows, _Stretches()):
+            with progress_bar(f"Reading {name}", None, completed=sum(map(len, tables))) as advance:
+                table = list_rows(rows, advance)
+                advance(0, "looking at their files")
+                # Stamps come first, so that a file that changes while it is read is read again next time.
+                table = table.append_column("stamp", pa.array(_source_stamps(table)))
+                table = table.append_column("key", pa.array(row_keys(table)))
+            tables.append(measure_rows(table, cached.table if cached else None, quick))
+        with progress_bar(f"Saving the check of {name}", None):
+            return _save(pa.concat_tables(tables), file, corpus, reading, started_ns), reading.notes
+
+
+class _Stretches:
+    """Numbers the rows, so that a remote archive is measured while the cache has its copy."""
+
+    def __init__(self) -> None:
+        self._url, self._bytes, self._number = "", 0, 0
+
+    def __call__(self, row: Utterance | Problem) -> int:
+        if isinstance(row, Utterance) and row.source.storage == "bytes" and is_url(url := row.source.path):
+            remote_cache.mark_used(url)
+            if url != self._url:
+                size = remote.status(url).size or 0
+                self._url, self._bytes = url, self._bytes + size
+                if self._bytes > remote_cache.limit_bytes() / 2:
+                    self._bytes, self._number = size, self._number + 1
+        return self._number
 
 
 def _save(table: pa.Table, file: Path, corpus: Path, reading: Reading, started_ns: int) -> MappedTable:
@@ -65,14 +92,15 @@ def _save(table: pa.Table, file: Path, corpus: Path, reading: Reading, started_n
         return MappedTable.save(table, file)
     except OSError as error:
         log.warning(
-            f"The check of {corpus} cannot be cached in {file.parent} ({error.strerror or error}), "
-            "so it will be repeated. Set HARKEN_CACHE to a writable folder with room."
+            f"The check of {location_of(corpus)} cannot be cached in {file.parent} "
+            f"({error.strerror or error}), so it will be repeated. "
+            "Set HARKEN_CACHE to a writable folder with room."
         )
         return MappedTable(table)
 
 
 @contextmanager
-def _locked(file: Path, corpus: Path) -> Iterator[None]:
+def _locked(file: Path, corpus: str) -> Iterator[None]:
     """Let one of several ranks do the work, while the others wait for its result."""
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # A read-only folder, or one without locks.
@@ -118,7 +146,7 @@ def _file_stamp(path: str) -> int:
 
 
 def source_stamp(source: Source) -> int:
-    """The stamp of the file that holds a clip."""
+    """The stamp of the file that holds a clip. A remote one's is 0, which costs no request."""
     return (
         _command_stamp(source.path, source.member)
         if source.storage == "command"
@@ -130,6 +158,9 @@ def _source_stamps(table: pa.Table) -> np.ndarray:
     """`source_stamp` for each row, with one `stat` for each file."""
     paths = table["path"].fill_null("").combine_chunks().dictionary_encode()
     distinct = np.fromiter(map(_file_stamp, python_values(paths.dictionary)), np.int64, len(paths.dictionary))
+    is_remote = pc.match_substring_regex(paths.dictionary, URL_START)
+    urls = paths.dictionary.filter(is_remote).to_pylist()
+    distinct[is_remote.to_numpy(zero_copy_only=False)] = remote.versions(urls)
     stamps = distinct[paths.indices.to_numpy()]
     is_command = pc.equal(table["storage"], "command").fill_null(False)
     commands = python_values(table.select(["path", "member"]).filter(is_command))
@@ -152,7 +183,8 @@ def _code_digest() -> str:
 
 def source_files() -> list[Path]:
     package = Path(__file__).parents[2]
-    return sorted([*package.glob("*.py"), *package.glob("audio/**/*.py"), *package.glob("data/**/*.py")])
+    patterns = "*.py", "audio/**/*.py", "data/**/*.py", "text/normalizers.py", "text/writing.py"
+    return sorted(file for pattern in patterns for file in package.glob(pattern))
 
 
 def _digest(*values: object) -> str:

@@ -109,7 +109,10 @@ def measure_rows(table: pa.Table, earlier: pa.Table | None, quick: bool) -> pa.T
     pending = table["reason"].is_null().to_numpy()
     if earlier is not None:
         pending = pending & ~_reuse(earlier, table["key"].to_numpy(), results)
-    failures = _measure_pending(table, np.flatnonzero(pending), results, quick)
+    # A file's segments go together, since a remote one may not stay in the cache between them.
+    files, rows = table["path"].fill_null("").combine_chunks().dictionary_encode(), np.flatnonzero(pending)
+    rows = rows[np.argsort(files.indices.to_numpy()[rows], kind="stable")]
+    failures = _measure_pending(table, rows, results, quick)
 
     failed = pa.array(np.isin(np.arange(len(table)), list(failures)))
     columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -151,7 +154,7 @@ def _measure_pending(
             else:
                 results[index] = outcome
             advance(1)
-    return failures
+    return dict(sorted(failures.items()))
 
 
 def _measure(source: Source, quick: bool) -> Measurement | AudioError:

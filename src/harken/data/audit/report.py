@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from harken.audio.urls import location_of
 from harken.console import progress_bar
 from harken.data.audit import Audit, Overlap, audit, overlap
 from harken.data.audit.suspects import Suspect
@@ -26,8 +27,8 @@ def named_sets(paths: Sequence[Path]) -> dict[str, Path]:
     """A folder that holds several splits gives a set for each."""
     sets: dict[str, Path] = {}
     for path in paths:
-        prefix = f"{path}: " if len(paths) > 1 else ""
-        sets |= {prefix + name: split for name, split in splits(path).items()} or {str(path): path}
+        prefix = f"{location_of(path)}: " if len(paths) > 1 else ""
+        sets |= {prefix + name: split for name, split in splits(path).items()} or {location_of(path): path}
     return sets
 
 

@@ -8,7 +8,7 @@ from harken.data.reading import File, Reading, Rows
 from harken.errors import HarkenError
 from harken.textfiles import read_text
 
-from . import delimited, jsonl, kaldi, lhotse, librispeech, ljspeech, parquet, sphinx, tar, timed, xlsx
+from . import arrow, delimited, jsonl, kaldi, lhotse, librispeech, ljspeech, parquet, sphinx, tar, timed, xlsx
 
 Reader = Callable[[File, Reading], Rows | None]
 """Returns None if the file is not of its format."""
@@ -16,8 +16,6 @@ Reader = Callable[[File, Reading], Rows | None]
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel workbook. Save it as plain .xlsx or CSV.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run git lfs pull.",
-    b"ARROW1": "is an Arrow file. Write it as Parquet, for example with Dataset.to_parquet.",
-    b"\xff\xff\xff\xff": "is an Arrow stream. Write it as Parquet, for example with Dataset.to_parquet.",
     b"BZh9": "is compressed with bzip2, and only gzip is read. Decompress it.",
     b"\xfd7zXZ": "is compressed with xz, and only gzip is read. Decompress it.",
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard, and only gzip is read. Decompress it.",
@@ -38,6 +36,7 @@ FORMATS: dict[Reader, tuple[str, ...]] = {
     sphinx.read: (".transcription",),
     librispeech.read: (librispeech.MLS_TRANSCRIPTS,),
     parquet.read: (".parquet",),
+    arrow.read: (".arrow",),
     xlsx.read: (".xlsx",),
     tar.read: (".tar",),
     _refuse_binary: (),

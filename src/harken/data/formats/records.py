@@ -31,7 +31,7 @@ _NO_TIME = re.compile(r"|[^\d.-].*|\d[\d -]{6,}")  # A word, or a telephone numb
 class RecordReader:
     """Reads the records of one file. Paths stay as written, for `resolve_paths` to make absolute."""
 
-    def __init__(self, path: Path, reading: Reading, *, decimal_comma: bool = False) -> None:
+    def __init__(self, path: Path | str, reading: Reading, *, decimal_comma: bool = False) -> None:
         self._file = str(path)
         self._reading = reading
         self._decimal_comma = decimal_comma

@@ -11,12 +11,14 @@ from pathlib import Path
 from tarfile import TarFile, TarInfo
 from typing import Any
 
+from harken.audio.remote_cache import open_file
 from harken.audio.source import Source
+from harken.audio.urls import location_of
 from harken.data.formats.fields import listed, other_names, roles_of
 from harken.data.formats.jsonl import first_object, read_objects
 from harken.data.formats.records import ALREADY_CUT, RecordReader
 from harken.data.listing import Listing, is_audio, is_hidden, stem_of, suffix_of
-from harken.data.paths import PathResolver
+from harken.data.paths import PathResolver, is_file
 from harken.data.reading import File, Reading, Rows
 from harken.data.utterance import BadRow, shown
 from harken.errors import HarkenError
@@ -31,7 +33,7 @@ _SEGMENT_NUMBER = re.compile(r"-sub\d+$")
 
 
 def read(file: File, reading: Reading) -> Rows | None:
-    is_tar = file.magic[257:263] in (b"ustar\0", b"ustar ") or file.path.suffix.lower() == ".tar"
+    is_tar = file.magic[257:263] in (b"ustar\0", b"ustar ") or suffix_of(file.path.name) == ".tar"
     return _read_shard(file.path, reading) if is_tar else None
 
 
@@ -46,15 +48,15 @@ def _read_shards(path: Path, reading: Reading) -> Rows:
     resolver.choose_base(entries.values())
     for number, written in entries.items():
         try:
-            if not (shard := Path(resolver.resolve(written))).is_file():
+            if not is_file(shard := location_of(resolver.resolve(written))):
                 raise BadRow("", f"the shard {shard} does not exist. Mend the path, or use --remap OLD=NEW.")
         except BadRow as fault:  # Not a problem with one row: nobody knows how many the shard held.
             raise HarkenError(f"{path}:{number}: {fault}") from None
-        reading.depends_on.append(shard)
+        reading.depends_on.append(Path(shard))
         yield from _read_shard(shard, reading)
 
 
-def _read_shard(path: Path, reading: Reading) -> Rows:
+def _read_shard(path: Path | str, reading: Reading) -> Rows:
     """A row's line is its member's number."""
     members = _members(path)
     stems = {stem_of(member.name) for member in members.values() if is_audio(member.name)}
@@ -73,7 +75,7 @@ def _read_shard(path: Path, reading: Reading) -> Rows:
         reading.note(f"{path}: JSON with no audio is not used: {listed(unused)}.")
 
     reader = RecordReader(path, reading)
-    with tarfile.open(path, "r:") as tar:
+    with open_file(path) as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for number, member in members.items():
             key = keys.get(stem_of(member.name), stem_of(member.name))
             id = key.removeprefix("./")
@@ -170,15 +172,16 @@ def _nemo_rows(path: Path, shards: dict[Path, int], reading: Reading) -> Rows:
             yield BadRow("missing_audio", f"{fault}. Restore it, or mend the row.").at(path, line, name)
 
 
-def _members(path: Path) -> dict[int, TarInfo]:
+def _members(path: Path | str) -> dict[int, TarInfo]:
     """The files of a shard, by their numbers."""
-    with path.open("rb") as file:
-        if file.peek(8).startswith(_COMPRESSED):
+    with open_file(path) as file:
+        if file.read(8).startswith(_COMPRESSED):
             raise HarkenError(
                 f"{path} is compressed, so its clips cannot be read by offset. "
                 "Decompress it to a plain .tar, or unpack it and name the folder."
             )
         try:
+            file.seek(0)
             with tarfile.open(fileobj=file, mode="r:") as tar:
                 members = list(enumerate(tar, 1))
             # tarfile takes a missing or spoilt header for the end, which a whole archive marks with zeros.
@@ -190,7 +193,7 @@ def _members(path: Path) -> dict[int, TarInfo]:
     return {at: it for at, it in members if not (it.isdir() or is_hidden(it.name.rpartition("/")[2]))}
 
 
-def _source(path: Path, member: TarInfo) -> Source:
+def _source(path: Path | str, member: TarInfo) -> Source:
     if not member.isreg() or member.issparse():
         raise BadRow("bad_row", f"{shown(member.name)} is not a plain file. Pack it with tar -h.")
-    return Source(str(path), "bytes", f"{member.offset_data}:{member.size}")
+    return Source(location_of(path), "bytes", f"{member.offset_data}:{member.size}")

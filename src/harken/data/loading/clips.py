@@ -1,18 +1,22 @@
 """Brings a corpus's clips into the form that an encoder takes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from harken.audio import remote_cache
 from harken.audio.reading import AudioError, open_clip, read_clip
 from harken.audio.resampling import resample, resample_blocks, resampled_length
 from harken.audio.source import Source
+from harken.console import progress_bar
 from harken.data.audit.cache import source_stamp
 from harken.data.corpus import Corpus
 from harken.data.loading.cache import ClipCache
+from harken.data.loading.shards import Shards
 from harken.data.loading.speed import change_speed, length_at
 from harken.errors import HarkenError
 from harken.files import expand_home
@@ -84,6 +88,23 @@ class Clips:
 
     def is_decoded(self, row: int) -> bool:
         return self._keys[1.0][row] in self.cache
+
+    def longest_first(self) -> np.ndarray:
+        """The rows, in an order for decoding. Remote shards that the cache cannot hold are taken in turn."""
+        shards = Shards.of(self.corpus, remote_cache.limit_bytes() / 2**20)
+        if not shards or shards.num_windows == 1:
+            return np.argsort(-self.corpus.seconds, kind="stable")
+        windows = shards.windows(np.arange(len(shards.sizes)))
+        return np.lexsort((-self.corpus.seconds, np.where(shards.codes < 0, 0, windows[shards.codes])))
+
+    def keep_remote(self) -> None:
+        """Decode the remote clips now, while the cache has room, so that scoring them fetches nothing."""
+        rows = np.flatnonzero(self.corpus.remote_rows).tolist() if self.cache.memory_bytes else []
+        with progress_bar("Fetching clips to score", len(rows), show=bool(rows)) as advance:
+            for row in rows:
+                with suppress(AudioError):  # Scoring reports it.
+                    self.read(row)
+                advance(1)
 
     def read(self, row: int, speed: float = 1.0, source: Source | None = None) -> np.ndarray:
         """Several threads and processes may call this at once. The row's `source` saves looking it up."""

@@ -11,6 +11,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from harken.data.loading.shards import Shards
+
 _JITTER = 0.03  # A clip may trade places with those whose duration is within this share of its own.
 
 
@@ -20,6 +22,7 @@ class _Stream(IntEnum):
     EPOCH = 0
     STEP = 1
     CORPUS = 2
+    SHARDS = 3
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Plan:
     `seconds` holds an array for each corpus, and rows are numbered through all of them. With `weights`, each
     corpus gets that share of the audio. Without, an epoch holds every utterance exactly once.
     `text_seconds` is the audio that would cost as much as each row's text, where that is not negligible.
+    Where the rows lie in `shards` that the cache cannot hold, an epoch passes through them a few at a time.
     """
 
     def __init__(
@@ -64,10 +68,11 @@ class Plan:
         speeds: Sequence[float] = (1.0,),
         weights: Sequence[float] | None = None,
         text_seconds: np.ndarray | None = None,
+        shards: Shards | None = None,
     ) -> None:
         self.seconds = np.concatenate(seconds).astype(np.float32)
         self.batch_seconds, self.seed, self.speeds = batch_seconds, seed, np.array(speeds)
-        self._text_seconds = text_seconds
+        self._text_seconds, self.shards = text_seconds, shards
         totals = np.array([part.sum() for part in seconds])
         self._sizes = np.array([len(part) for part in seconds])
         passes = totals.sum() / totals * weights / np.sum(weights) if weights else np.ones(len(totals))
@@ -75,15 +80,16 @@ class Plan:
         epoch_seconds = np.sum(totals * self._quotas / self._sizes) * np.mean(1 / self.speeds)
         self.steps_per_epoch = int(min(np.ceil(epoch_seconds / batch_seconds), self._quotas.sum()))
         self._spread = self._neighbourhoods()
-        self._latest: _Epoch | None = None
+        self._latest: list[_Epoch] = []
 
     def step(self, step: int) -> Draws:
         """The utterances of a step, counted from 0."""
         number, index = divmod(step, self.steps_per_epoch)
-        if self._latest is None or self._latest.number != number:
-            self._latest = self._epoch(number)
-        span = slice(*self._latest.bounds[index])
-        rows, speeds = self._latest.rows[span], self.speeds[self._latest.speeds[span]]
+        if not (epoch := next((epoch for epoch in self._latest if epoch.number == number), None)):
+            epoch = self._epoch(number)
+            self._latest = [*self._latest[-1:], epoch] if self.shards else [epoch]  # Fetching looks ahead.
+        span = slice(*epoch.bounds[index])
+        rows, speeds = epoch.rows[span], self.speeds[epoch.speeds[span]]
         seeds = self._random(_Stream.STEP, step).integers(2**63, size=len(rows))
         return Draws(rows, speeds, self.seconds[rows] / speeds, seeds)
 
@@ -96,10 +102,31 @@ class Plan:
         sizes = seconds + self._spread[rows] * (random.random(len(rows), np.float32) - 0.5)
         if self._text_seconds is not None:
             sizes += self._text_seconds[rows]
-        order = np.argsort(sizes, kind="stable")
+        windows = self._windows(rows, number)
+        # Every other window runs from long to short, so a step that spans two has clips of like duration too.
+        order = (
+            np.argsort(sizes, kind="stable")
+            if windows is None
+            else np.lexsort((np.where(windows % 2, -sizes, sizes), windows))
+        )
         edges = _equal_parts(seconds[order], self.steps_per_epoch)
         bounds = random.permutation(np.stack([edges[:-1], edges[1:]], axis=1))
+        if windows is not None:
+            firsts, lasts = windows[order[bounds[:, 0]]], windows[order[bounds[:, 1] - 1]]
+            bounds = bounds[np.argsort(firsts + lasts, kind="stable")]
         return _Epoch(number, rows[order], speeds[order], bounds)
+
+    def _windows(self, rows: np.ndarray, epoch: int) -> np.ndarray | None:
+        """Each row's. The shards of each corpus are spread evenly through the epoch, as are other rows."""
+        if not self.shards or self.shards.num_windows == 1:
+            return None
+        random, codes = self._random(_Stream.SHARDS, epoch), self.shards.codes
+        places = np.empty(len(self.shards.sizes))
+        for part in np.split(codes, self._sizes.cumsum()[:-1]):
+            own = random.permutation(np.unique(part[part >= 0]))
+            places[own] = (np.arange(len(own)) + random.random(len(own))) / max(1, len(own))
+        used, windows = np.unique(self.shards.windows(np.argsort(places)), return_inverse=True)
+        return np.where(codes[rows] < 0, random.integers(len(used), size=len(rows)), windows[codes[rows]])
 
     def _draw(self, corpus: int, epoch: int) -> np.ndarray:
         """An epoch's stretch of a corpus's endless shuffles, so no row returns before all have had a turn."""

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from harken.audio import remote_cache
 from harken.audio.reading import AudioError
+from harken.audio.source import Source
 from harken.batch import Batch
 from harken.data.loading.augmentation import Augmenter, DeviceAugmentation, Surroundings
 from harken.data.loading.clips import Clips
 from harken.data.loading.plan import Draws, Plan, device_batches, rank_share
+from harken.data.loading.shards import fetch, fetch_soon
 from harken.data.loading.speed import length_at
 from harken.data.utterance import Problem, Utterance
 from harken.sequences import Padded
 
 _MAX_THREADS = 8  # Each may hold a long recording, or a row group of Parquet.
+_MOST_STEPS_AHEAD = 500
 
 
 class StepBatches:
@@ -72,10 +76,23 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
     _tokens: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getitem__(self, step: int) -> StepBatches:
+        draws = self._share(step)
+        if shards := self.plan.shards:
+            remote_cache.set_limit(shards.cache_mb)  # A spawned worker does not know it.
+            # Half a window ahead, the last window is no longer read, and the next can take its place.
+            ahead = self.plan.steps_per_epoch // (2 * shards.num_windows)
+            fetch(source for source in self._to_fetch(draws) if source.storage == "bytes")
+            fetch_soon(self._to_fetch(self._share(step + max(1, min(ahead, _MOST_STEPS_AHEAD)))))
+        return self.load(draws)
+
+    def _share(self, step: int) -> Draws:
         draws = self.plan.step(step)
-        return self.load(
-            draws.select(rank_share(self.costs(draws.seconds, draws.rows), self.rank, self.num_ranks))
-        )
+        return draws.select(rank_share(self.costs(draws.seconds, draws.rows), self.rank, self.num_ranks))
+
+    def _to_fetch(self, draws: Draws) -> list[Source]:
+        corpus = self.clips.corpus
+        rows = draws.rows[corpus.remote_rows[draws.rows]].tolist()
+        return [corpus[row].source for row in rows if not self.clips.is_decoded(row)]
 
     def costs(self, seconds: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Of clips that last so long. Given their `rows`, of training on them."""

@@ -17,7 +17,7 @@ from harken.data.formats.timed.tiers import ChoiceNeeded, Elan, is_chosen, read_
 from harken.data.listing import Listing, composed, is_audio, stem_of, suffix_of
 from harken.data.reading import File, Reading, Rows
 from harken.data.utterance import BadRow, Problem, shown
-from harken.errors import HarkenError
+from harken.errors import HarkenError, StoreError
 from harken.text.writing import join_texts
 
 SUFFIXES = (".eaf", ".textgrid", ".stm", ".vtt", ".srt")
@@ -64,8 +64,8 @@ class TimedTexts:
         """A file that cannot be read is one problem. The recordings in `transcribed` are passed over."""
         files = (it.path / name for it in self._listings for name in it.files if is_timed_text(name))
         by_recording: dict[Path, list[_Pair]] = defaultdict(list)
-        for pair in map(self._pair, files):
-            by_recording[pair.recording or pair.text].append(pair)
+        for each in map(self._pair, files):
+            by_recording[each.recording or each.text].append(each)
         for recording, pairs in by_recording.items():
             if recording in transcribed or not (pair := self._choose(pairs)):
                 continue
@@ -74,7 +74,7 @@ class TimedTexts:
             self._reading.depends_on.append(pair.text)
             try:
                 yield from self._read(pair, transcribed)
-            except ChoiceNeeded:
+            except (ChoiceNeeded, StoreError):
                 raise
             except (HarkenError, OSError) as error:
                 yield _problem(pair.text, error)
