@@ -40,6 +40,22 @@ def test_segments_hold_exactly_their_words_and_one_speaker(tmp_path, lead, offse
     assert len({row["id"] for row in segments}) == len(segments)
 
 
+def test_a_cue_that_is_not_said_leads_no_later_one_astray(tmp_path):
+    samples, words = speech(360)
+    pause = round(16000 * (words[100][1] - 0.02))
+    soundfile.write(tmp_path / "talk.wav", np.insert(samples, pause, np.zeros(80_000)), 16000)
+    said = [words[at : at + 10] for at in range(0, 360, 10)]
+    cues = [(cue[0][1], cue[-1][2], " ".join(word for word, *_ in cue)) for cue in said]
+    cues.insert(10, (cues[9][1], cues[10][0] + 0.1, false := " ".join(["CAB"] * 40)))
+    lines = (f"{clock(start)} --> {clock(end)}\n{text}" for start, end, text in cues)
+    (tmp_path / "talk.vtt").write_text("\n\n".join(["WEBVTT", *lines]))
+    (result,) = harken.align(reader(), tmp_path)
+    assert result.unheard == [false]
+    expected = [start + 5 * (at >= 100) for at, (_, start, _) in enumerate(words)]
+    np.testing.assert_allclose([word.start for word in result.words], expected, atol=1e-3)
+    assert result.skipped == []
+
+
 def test_a_cue_that_is_not_said_is_left_out_and_named(tmp_path, caplog):
     samples, words = speech(12, pauses=False)
     soundfile.write(tmp_path / "talk.wav", np.r_[samples, np.zeros(48000)], 16000)

@@ -4,6 +4,7 @@ import bisect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,12 @@ from harken.data.manifest import ManifestLines
 from harken.data.reading import Reading
 from harken.data.utterance import Problem, Utterance, examples, shown
 from harken.decoding.alignment import align_with_fillers
-from harken.errors import HarkenError
+from harken.errors import HarkenError, StoreError
 from harken.files import replacing, require_safe_output
 from harken.inference import letters
 from harken.inference.long_audio import LongAudio
 from harken.inference.recognizer import Recognizer
-from harken.inference.retiming import Cues, by_recording
+from harken.inference.retiming import Cues, Placed, by_recording
 from harken.inference.segments import Interval, cut
 from harken.inference.transcription import Word, spans_by_character, timed_word
 from harken.nn.losses import frames_needed
@@ -85,6 +86,8 @@ class Aligner:
                     result, parts = self._align_row(row, max_seconds)
                     results.append(result)
                     segments += parts if out else ()
+                except StoreError:
+                    raise
                 except HarkenError as error:
                     results.append(Alignment(row.id, None, f"{row.file}:{row.line}: {error}"))
                 advance(1)
@@ -109,23 +112,28 @@ class Aligner:
         if isinstance(row, Utterance):
             words, skipped, seconds = self.align(self._input_format.blocks(row.source), row.text)
             return Alignment(row.id, words, skipped=skipped), cut(row, words, skipped, seconds, max_seconds)
-        heard = self._hear(row.blocks(self._input_format))
-        words, skipped, seconds = self._place(row.words, heard)
-        if unheard := row.remove_unheard(words):  # They have taken frames from their neighbours.
-            words, skipped, seconds = self._place(row.words, heard)
-        words, skipped, seconds = row.on_its_clock(words, skipped, seconds)
+        place = partial(self._place_within, self._hear(row.blocks(self._input_format)))
+        (words, skipped, seconds), unheard = row.align(place)
         result = Alignment(row.id, words, skipped=skipped, unheard=unheard)
         return result, row.segments(words, skipped, seconds, max_seconds)
 
     def align(self, blocks: Iterable[np.ndarray], text: str) -> tuple[list[Word], list[Interval], float]:
         """The words, any speech that is not among them, and the seconds that the model heard."""
-        return self._place(separate_units(text).split(), self._hear(blocks))
+        return self._place(self._hear(blocks), separate_units(text).split())
 
-    def _place(self, words: list[str], heard: Any) -> tuple[list[Word], list[Interval], float]:
+    def _place_within(self, heard: Any, words: list[str], within: Interval) -> Placed:
+        first, stop = (round(time / self._frame_seconds) for time in within)
+        timed, skipped, seconds = self._place(heard, words, slice(first, stop))
+        start = first * self._frame_seconds
+        timed = [replace(word, start=start + word.start, end=start + word.end) for word in timed]
+        return timed, [(start + a, start + b) for a, b in skipped], start + seconds
+
+    def _place(self, heard: Any, words: list[str], frames: slice = slice(None)) -> Placed:
         spellings = [self._spell(word) for word in words]
         if words and not any(spellings):
             raise HarkenError("The model can write none of this text. Use one trained on its script.")
         pieces, tokens, log_probs = self._classes(heard, spellings)
+        log_probs = log_probs[frames]
         if frames_needed(tokens) > len(log_probs):
             raise HarkenError(
                 f"The text needs {frames_needed(tokens)} frames, but the audio gives {len(log_probs)}. "
