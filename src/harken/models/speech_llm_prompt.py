@@ -7,6 +7,7 @@ from functools import cache
 from harken.errors import HarkenError
 from harken.pretrained.source import Pretrained
 from harken.pretrained.speech_llm import AUDIO, PROMPT
+from harken.text.languages import language_code
 
 _NO_LANGUAGE = "None"  # Qwen's word for it.
 
@@ -61,12 +62,6 @@ def find_language(text: str, known: tuple[str, ...]) -> tuple[str, str]:
     """The code and the English name for a code or a name. The code is one of `known` if it can be."""
     import langcodes
 
-    name = text.strip()
-    try:
-        found = langcodes.Language.get(name) if langcodes.tag_is_valid(name) else langcodes.find(name)
-    except LookupError:
-        found = langcodes.Language.make()
-    if not (code := found.language):
+    if not (code := language_code(text.strip(), known)):
         raise HarkenError(f"There is no language '{text}'. Give a code such as de, or a name such as German.")
-    code = langcodes.closest_supported_match(code, known, max_distance=1) or code
     return code, langcodes.Language.get(code).display_name()

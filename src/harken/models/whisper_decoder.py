@@ -1,6 +1,5 @@
 """Whisper's decoder: its start tokens, for training and decoding alike, and its scorer."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn import functional
 from harken.decoding.beam import Choice
 from harken.errors import HarkenError
 from harken.sequences import Padded
+from harken.text.languages import language_code
 
 
 class StartTokens:
@@ -21,6 +21,8 @@ class StartTokens:
                 "the Whisper model that it was made from."
             )
         self.start, self.no_timestamps = config.decoder_start_token_id, config.no_timestamps_token_id
+        self.previous: Any = getattr(config, "prev_sot_token_id", None)
+        """It comes before a prompt."""
         multilingual = getattr(config, "is_multilingual", hasattr(config, "lang_to_id"))
         languages = config.lang_to_id if multilingual else {}
         self.languages: dict[str, int] = {name.strip("<|>"): token for name, token in languages.items()}
@@ -56,24 +58,12 @@ class StartTokens:
 
         name, codes = language.strip().lower().strip("<|>"), tuple(self.languages or ["en"])
         code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
-        return code if code in codes else _same_language(name, codes)
+        found = code if code in codes else language_code(name, codes)
+        return found if found in codes else None
 
     def _choices(self) -> str:
         """The nearest spelling would be another language: `fi` for `fil`."""
         return f"Choose from: {', '.join(sorted(self.languages or ['en']))}."
-
-
-@cache
-def _same_language(name: str, codes: tuple[str, ...]) -> str | None:
-    """`name` is any standard code, or a language's name in any language."""
-    import langcodes
-
-    try:
-        found = langcodes.Language.get(name) if langcodes.tag_is_valid(name) else langcodes.find(name)
-    except LookupError:
-        return None
-    # A distance of 1 takes Bokmål for Norwegian, but no dialect or neighbour for another.
-    return found.language and langcodes.closest_supported_match(found.language, codes, max_distance=1)
 
 
 def run_decoder(decoder: Any, tokens: Tensor, frames: Padded, cache: Any = None) -> Tensor:
