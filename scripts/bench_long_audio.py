@@ -3,6 +3,9 @@
 python scripts/bench_long_audio.py MODEL CORPUS              # WER and word times
 python scripts/bench_long_audio.py MODEL CORPUS --no-gaps    # 40 clips from all over it, joined and not
 python scripts/bench_long_audio.py MODEL CORPUS --memory     # peak memory for 12 minutes and for 2 hours
+
+--long-pauses makes every tenth gap last 3 to 20 s. --against OTHER holds the word times against those that
+another model gives each clip alone, or every Nth with --every N.
 """
 
 import argparse
@@ -17,6 +20,7 @@ from pathlib import Path
 import jiwer
 import numpy as np
 import soundfile
+from rapidfuzz.distance import Levenshtein
 
 import harken
 from harken.data.loading.clips import Clips, InputFormat
@@ -26,9 +30,11 @@ from harken.text.normalizers import Normalizer
 
 RATE = 16000
 TOLERANCE_SECONDS = 0.1
+AGREEMENT_SECONDS = 0.2
+LONG_PAUSE_SECONDS = 3
 
 
-def join(clips: Clips, path: Path, seconds: float | None = None) -> np.ndarray:
+def join(clips: Clips, path: Path, seconds: float | None = None, long_pauses: bool = False) -> np.ndarray:
     """Write every clip once, or go round until there are `seconds`. Returns each clip's start and end."""
     rows, random, spans = range(len(clips.corpus)), np.random.default_rng(0), []
     with soundfile.SoundFile(path, "w", RATE, 1) as file:
@@ -38,7 +44,8 @@ def join(clips: Clips, path: Path, seconds: float | None = None) -> np.ndarray:
                 break
             file.write(clips.read(row))
             spans.append((start, file.frames / RATE))
-            file.write(random.normal(0, 1e-4, round(RATE * random.uniform(0.3, 1.0))))
+            gap = (LONG_PAUSE_SECONDS, 20) if long_pauses and row % 10 == 9 else (0.3, 1.0)
+            file.write(random.normal(0, 1e-4, round(RATE * random.uniform(*gap))))
     return np.array(spans)
 
 
@@ -75,6 +82,37 @@ def report(words: list[dict], texts: list[str], spans: np.ndarray) -> None:
     )
 
 
+def report_pauses(words: list[dict], spans: np.ndarray) -> None:
+    pauses = [(a, b) for a, b in zip(spans[:, 1], spans[1:, 0], strict=False) if b - a >= LONG_PAUSE_SECONDS]
+    middles = [(word["start"] + word["end"]) / 2 for word in words]
+    inside = sum(start < middle < end for middle in middles for start, end in pauses)
+    print(f"{inside} words fall in the {len(pauses)} long pauses", flush=True)
+
+
+def compare_times(words: list[dict], other: str, clips: Clips, spans: np.ndarray, every: int) -> None:
+    """Over the words that both models get right."""
+    normalize, rows, errors = Normalizer(), range(0, len(spans), every), []
+    results = harken.load(other).transcribe(map(clips.read, rows), sample_rate=RATE, timestamps=True)
+
+    def right(row: int, timed: list[tuple[str, float, float]]) -> dict[int, np.ndarray]:
+        """The times of the reference's words, by their place in it."""
+        reference, heard = normalize(clips.corpus[row].text).split(), [normalize(word) for word, *_ in timed]
+        blocks = Levenshtein.editops(reference, heard).as_matching_blocks()
+        return {own.a + n: np.array(timed[own.b + n][1:]) for own in blocks for n in range(own.size)}
+
+    for row, result in zip(rows, results, strict=True):
+        start, end = spans[row]
+        near = [word for word in words if start - 1 < word["start"] < end + 1]
+        ours = right(row, [(word["word"], word["start"] - start, word["end"] - start) for word in near])
+        theirs = right(row, [(word.word, word.start, word.end) for word in result.words])
+        errors += [ours[place] - theirs[place] for place in ours.keys() & theirs.keys()]
+    close = np.abs(errors).round(3) <= AGREEMENT_SECONDS
+    print(
+        f"Of {len(close):,} words that both get right, {close[:, 0].mean():.1%} start, "
+        f"{close[:, 1].mean():.1%} end and {close.all(1).mean():.1%} do both within {AGREEMENT_SECONDS} s"
+    )
+
+
 def compare_without_gaps(model: str, clips: Clips) -> None:
     rows = range(0, len(clips.corpus), max(1, len(clips.corpus) // 40))[:40]
     audio, normalize = [clips.read(row) for row in rows], Normalizer()
@@ -90,6 +128,10 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--no-gaps", action="store_true")
+    parser.add_argument("--long-pauses", action="store_true")
+    parser.add_argument("--normalizer", help="also give the WER with this one, such as whisper_english")
+    parser.add_argument("--against", metavar="OTHER")
+    parser.add_argument("--every", type=int, default=1, metavar="N")
     arguments = parser.parse_args()
     clips = Clips(read_test_set(arguments.corpus, ReadOptions()), InputFormat(RATE))
     if arguments.no_gaps:
@@ -98,8 +140,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "joined.wav")
         if not arguments.memory:
-            spans = join(clips, path)
-            report(transcribe(arguments.model, path)[0], list(clips.corpus.texts()), spans)
+            spans, texts = join(clips, path, long_pauses=arguments.long_pauses), list(clips.corpus.texts())
+            report(words := transcribe(arguments.model, path)[0], texts, spans)
+            if arguments.normalizer:
+                normalize = Normalizer(name=arguments.normalizer)
+                heard = normalize(" ".join(word["word"] for word in words))
+                rate = jiwer.wer(" ".join(map(normalize, texts)), heard)
+                print(f"With {arguments.normalizer}: WER {100 * rate:.2f}")
+            if arguments.long_pauses:
+                report_pauses(words, spans)
+            if arguments.against:
+                compare_times(words, arguments.against, clips, spans, arguments.every)
             return
         for minutes in (12, 120):
             join(clips, path, 60 * minutes)

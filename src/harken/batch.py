@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
@@ -12,6 +12,15 @@ Languages = Sequence[str | None]
 """What each utterance's row says about its language."""
 Prompts = Sequence[str | None]
 """The context that each utterance's row gives, such as names or the sentence before."""
+
+
+class Timeline(NamedTuple):
+    """An utterance as a stretch of a longer recording."""
+
+    phrases: Sequence[tuple[float, float, Sequence[int]]]
+    """The targets, in parts. Each has its start and end, as shares of the clip, so at any speed."""
+    before: Sequence[int]
+    """The tokens of what was said just before the clip."""
 
 
 class Augmentation(Protocol):
@@ -37,6 +46,7 @@ class Batch:
         *,
         languages: Languages | None = None,
         prompts: Prompts | None = None,
+        timelines: Sequence[Timeline | None] | None = None,
         keys: Sequence[Hashable] | None = None,
         augmentation: Augmentation | None = None,
     ) -> None:
@@ -51,6 +61,7 @@ class Batch:
         """One for each utterance's augmentation. Without them there is none."""
         self.languages = languages or [None] * len(ids)
         self.prompts = prompts or [None] * len(ids)
+        self.timelines = timelines or [None] * len(ids)
         self.keys = keys
         """Equal keys mean equal inputs. There are none when a clip never returns unchanged."""
         self._augmentation = augmentation
@@ -63,7 +74,7 @@ class Batch:
         by_row = {name: vars(self)[name] for name in ("ids", "seeds", "languages", "prompts", "keys")}
         chosen = {name: values and [values[row] for row in rows] for name, values in by_row.items()}
         inputs = Padded.from_rows([self.inputs.data[row, : self.inputs.lengths[row]] for row in rows])
-        return self._with(inputs=inputs, targets=targets, **chosen)
+        return self._with(inputs=inputs, targets=targets, timelines=[None] * len(rows), **chosen)
 
     def to(self, device: torch.device | str) -> "Batch":
         """Any augmentation that was left to the device happens here, so a model never sees it undone."""

@@ -192,16 +192,16 @@ def test_an_lm_is_built_from_a_corpus_and_tuned(harken_cli, trained, tmp_path):
     )
 
 
-def test_a_model_without_ctc_gives_subtitles_but_no_word_times(harken_cli, hub, tmp_path):
-    soundfile.write(tmp_path / "long.wav", babble(32), 16000)
-    arguments = "transcribe", hub("whisper"), tmp_path / "long.wav"
-    assert "which has no CTC head" in harken_cli(*arguments, "--timestamps").err
-    assert "--> 00:00:32,000" in harken_cli(*arguments, "--format", "srt").out
+def test_whisper_gives_subtitles_that_are_cut_by_its_word_times(harken_cli, hub, tmp_path):
+    soundfile.write(tmp_path / "long.wav", babble(20), 16000)
+    cues = harken_cli("transcribe", hub("whisper"), tmp_path / "long.wav", "--format", "srt").out
+    assert cues.count(" --> ") > 1
 
 
 def test_a_recording_has_one_language_and_a_corpus_in_several_is_reported(hub, monkeypatch, caplog):
     recognizer, guesses = harken.load(hub("whisper")), itertools.cycle(["de", "fr"])
     recognizer.model.cap.tokens_per_second.fill_(0)
+    monkeypatch.setattr("harken.inference.seeking._LEAST_WINDOW_SHARE", 1)
     monkeypatch.setattr(recognizer.model, "_detect", lambda frames: [next(guesses) for _ in frames.rows()])
     (long,) = recognizer.transcribe(babble(65), sample_rate=16000)
     assert long.language == "de"

@@ -189,3 +189,29 @@ def test_a_language_that_an_older_config_forces_is_the_models(hub, tmp_path):
     config.save_pretrained(folder)
     spec = harken.load(folder).model.spec
     assert (spec.language, spec.task) == ("fr", "translate")
+
+
+def test_hot_words_follow_the_prompt_and_need_no_beam(hub):
+    recognizer = harken.load(hub("whisper"), language="en")
+    hot = recognizer.with_options(prompt="a timer", hotwords=["one", " ", "two"])
+    assert hot.search.beam == 1
+    expected = recognizer.transcribe(babble(1), sample_rate=16000, prompt="a timer one, two.")
+    assert hot.transcribe(babble(1), sample_rate=16000) == expected
+    with pytest.raises(HarkenError, match="The hot words and the prompt have"):
+        recognizer.with_options(hotwords=["light"] * 200)
+
+
+def test_a_rows_long_prompt_loses_its_start_with_a_warning(hub, caplog):
+    recognizer = harken.load(hub("whisper"), language="en")
+    first, second = recognizer.stream([babble(1)] * 2, 120, None, ["on" + "~" * 300, "off" + "~" * 400])
+    assert first == second
+    assert caplog.text.count("only the last 223 tokens") == 1
+
+
+def test_an_unsure_text_is_dropped_only_where_whisper_hears_no_speech(hub):
+    recognizer = harken.load(hub("whisper"), language="en")
+    model, logits = recognizer.model, torch.zeros(1, len(recognizer.model.banned))
+    model._no_speech, model._after_start = 7, lambda _: logits
+    assert recognizer.transcribe(babble(1), sample_rate=16000)[0].text
+    logits[0, 7] = 20
+    assert recognizer.transcribe(babble(1), sample_rate=16000)[0].text == ""

@@ -24,7 +24,7 @@ TEXT, _F64, _I64 = pa.large_string(), pa.float64(), pa.int64()
 SOURCE_COLUMNS = dict.fromkeys(["path", "storage", "member"], TEXT)
 SOURCE_COLUMNS |= {"offset": _F64, "duration": _F64, "channel": _I64}
 UTTERANCE_COLUMNS = {"id": TEXT, "text": TEXT, "file": TEXT, "line": _I64, "speaker": TEXT, "language": TEXT}
-UTTERANCE_COLUMNS |= {"prompt": TEXT, "fields": TEXT}  # `fields` is a JSON object, or null.
+UTTERANCE_COLUMNS |= {"prompt": TEXT, "fields": TEXT, "timeline": TEXT}  # The last two are JSON, or null.
 _CHECKSUM_BYTES = 64
 """Arrow trusts a mapped file, so a checksum goes before it, padded to keep the buffers aligned."""
 FRAMES_PER_SECOND = 100

@@ -33,6 +33,8 @@ class Utterance:
     """Context for a model that takes some, such as names or the sentence before."""
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The row's other fields, such as `gender`, as JSON's values. An empty one is absent."""
+    timeline: str | None = field(default=None, kw_only=True)
+    """For a row that was cut from a recording with timed text. `timelines.py` writes and reads it."""
 
     @property
     def place(self) -> str:

@@ -179,7 +179,7 @@ class Aligner:
 
 
 class LetterAligner(Aligner):
-    """For a transducer with no CTC head. It transcribes the audio, and aligns the text to those letters."""
+    """For a model with word times and no CTC head. It transcribes, and aligns the text to those letters."""
 
     def __init__(self, recognizer: Recognizer, batch_seconds: float) -> None:
         super().__init__(recognizer, batch_seconds)

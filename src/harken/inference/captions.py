@@ -11,12 +11,15 @@ from harken.inference.transcription import Segment, Transcription, Word
 _CUE_SECONDS, _CUE_CHARACTERS, _CUE_PAUSE = 6.0, 84, 1.0
 _LINGER_SECONDS = 0.4  # CTC marks where a token is heard, and the word goes on a little.
 _CLINGING = regex.compile(r"[\p{M}\p{Term}\p{Pe}\p{Pf}]+")  # No line starts with a tone mark or a comma.
+_SENTENCE_END = regex.compile(r"\p{STerm}[\p{QMark}\p{Pe}]*$")
+_CLAUSE_END = regex.compile(r"\p{Term}[\p{QMark}\p{Pe}]*$")
+_MARK_SECONDS = 0.25
 
 
 def split_at_gaps(
     words: Sequence[Word], max_seconds: float, max_characters: int, pause: float
 ) -> list[slice]:
-    """Cut at every `pause`, and cut whatever is still too long at its widest gap."""
+    """Cut at every `pause`, and cut whatever is still too long at its widest gap or at a mark."""
     parts, start = [], 0
     while start < len(words):
         stop, size = start + 1, len(words[start].word)
@@ -24,7 +27,7 @@ def split_at_gaps(
             size += 1 + len(words[stop].word)
             if words[stop].end - words[start].start > max_seconds or size > max_characters:
                 candidates = range(start + 1 + (stop - start) // 3, stop + 1)
-                stop = max(candidates, key=lambda index: (words[index].start - words[index - 1].end, index))
+                stop = max(candidates, key=lambda index: (_gap(words[index - 1], words[index]), index))
                 break
             stop += 1
         while stop < len(words) and _CLINGING.fullmatch(words[stop].word):
@@ -32,6 +35,12 @@ def split_at_gaps(
         parts.append(slice(start, stop))
         start = stop
     return parts
+
+
+def _gap(before: Word, after: Word) -> float:
+    """A comma counts as a short pause, and the end of a sentence as twice that."""
+    marks = [mark for mark in (_CLAUSE_END, _SENTENCE_END) if mark.search(before.word)]
+    return after.start - before.end + _MARK_SECONDS * len(marks)
 
 
 def cut_text(text: str, words: Sequence[Word], parts: Sequence[slice]) -> list[str]:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harken.audio.splitting import lead_in, mark_silence, overlapping_windows, split_at_pauses, trim_silence
+from harken.audio.splitting import heard_part, lead_in, mark_silence, overlapping_windows, split_at_pauses
 from harken.data.loading.clips import InputFormat
 from harken.data.loading.plan import device_batches
 from harken.decoding.methods import CtcOutput, run_search
 from harken.decoding.search import Hypothesis, NBest, Search, Span
 from harken.errors import HarkenError
+from harken.inference.seeking import Passage
 from harken.inference.transcription import Chunk
 from harken.models import Model
 from harken.nn.fast import unplanned_attention
@@ -28,6 +29,7 @@ from harken.text.writing import is_unspaced
 
 T = TypeVar("T")
 _WHOLE_WINDOWS = 1.5  # A clip up to this many windows long is heard whole.
+_PASSAGE_WINDOWS = 4  # Passages are cut at pauses, so that several can be heard side by side.
 _OVERLAP = 0.2
 _SILENCE_LOG_PROBABILITY = -30.0
 _JOIN_FRAMES = 5
@@ -49,6 +51,7 @@ class LongAudio:
         self._input_format = InputFormat(model.encoder.sample_rate, model.encoder.feature_dim)
         self._model, self.batch_seconds = model, batch_seconds
         self._rate = model.encoder.sample_rate
+        self._is_decoder_alone = "ctc" not in model.heads and "transducer" not in model.heads
         window, limit = round(float(model.window_seconds) * self._rate), model.max_samples
         self.whole_length = min(round(_WHOLE_WINDOWS * window), limit or 2 * window)
         """The longest clip that is heard in one piece."""
@@ -71,19 +74,38 @@ class LongAudio:
                 (hypotheses,) = run_search(search, {"ctc": CtcOutput(Padded.from_rows([frames]), pieces)})
                 yield Chunk(len(frames) * self._frame_seconds, hypotheses)
             return
-        parts = self._cut(blocks)
+        # A translation's words do not come in the order of the speech.
+        seeks = self._is_decoder_alone and self._model.has_word_times and search.task != "translate"
+        parts = self._cut(blocks, _PASSAGE_WINDOWS * self._window if seeks else self._window)
         if "language" in self._model.search_options and (not hints.language or search.language == "auto"):
             parts, ahead = tee(parts)
             search = self._with_language(search, (clip for _, clip in ahead))
             del ahead  # It would keep every later part in memory.
         for batch in self._batches(parts):
+            if seeks:
+                yield from self._seek(batch, search, hints)
+                continue
             found = self.search_whole([clip for _, clip in batch], search, [hints] * len(batch))
             for (seconds, _), chunk in zip(batch, found, strict=True):
                 yield Chunk(seconds, chunk.hypotheses)
 
+    def _seek(self, parts: list[tuple[float, np.ndarray]], search: Search, hints: Hints) -> Iterator[Chunk]:
+        timed, pieces = search.model_copy(update={"timestamps": True}), self._tokenizer.pieces
+        passages = [Passage(clip, self._rate, self._window, self._frame_seconds, pieces) for _, clip in parts]
+        while unfinished := [passage for passage in passages if len(passage.rest)]:
+            windows = [passage.next_window() for passage in unfinished]
+            found = self.search_whole(windows, timed, [hints] * len(windows))
+            for passage, window, chunk in zip(unfinished, windows, found, strict=True):
+                passage.take(window, chunk.hypotheses)
+        for (seconds, _), passage in zip(parts, passages, strict=True):
+            for chunk in passage.chunks or [Chunk(seconds, [Hypothesis((), 0.0)])]:
+                untimed = [replace(each, spans=()) for each in chunk.hypotheses]
+                yield chunk if search.timestamps else Chunk(chunk.seconds, untimed)
+
     def search_whole(self, clips: list[np.ndarray], search: Search, hints: Sequence[Hints]) -> list[Chunk]:
         """Search each of `clips` whole. A decoder alone would invent words for silence."""
-        heard = clips if self._model.has_word_times else [trim_silence(clip, self._rate) for clip in clips]
+        parts = [heard_part(clip, self._rate) if self._is_decoder_alone else slice(0, None) for clip in clips]
+        heard = [clip[part] for clip, part in zip(clips, parts, strict=True)]
         rows = [row for row, clip in enumerate(heard) if len(clip)]
 
         def run(inputs: Padded, batch: list[int]) -> list[NBest]:
@@ -91,8 +113,11 @@ class LongAudio:
             return self._model.search_with_prompts(inputs, search, list(languages), list(prompts))
 
         found = dict(zip(rows, self._batched([heard[row] for row in rows], run), strict=True))
-        nothing = [Hypothesis((), 0.0)]
-        return [Chunk(len(clip) / self._rate, found.get(row, nothing)) for row, clip in enumerate(clips)]
+        chunks = [Chunk(len(clip) / self._rate, [Hypothesis((), 0.0)]) for clip in clips]
+        for row, hypotheses in found.items():
+            skip = round(parts[row].start / self._rate / self._frame_seconds)
+            chunks[row] = Chunk(chunks[row].seconds, [_later(each, skip) for each in hypotheses])
+        return chunks
 
     def search_clips(self, clips: list[np.ndarray], search: Search, hints: Sequence[Hints]) -> list[Chunk]:
         """Zeros at the start, as of a video whose sound begins late, would skew a model's normalisation."""
@@ -105,13 +130,13 @@ class LongAudio:
             for clip, skip, chunk in zip(clips, skips, chunks, strict=True)
         ]
 
-    def _cut(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[float, np.ndarray]]:
-        """Parts that fit a window, with their seconds. A silent one has no samples."""
+    def _cut(self, blocks: Iterable[np.ndarray], length: int) -> Iterator[tuple[float, np.ndarray]]:
+        """Parts of at most `length`, with their seconds. A silent one has no samples."""
         for silent, stretch in self._stretches(blocks):
             if silent:
                 yield sum(map(len, stretch)) / self._rate, self._input_format.silence(0)
             else:
-                clips = split_at_pauses(stretch, self._rate, self._window)
+                clips = split_at_pauses(stretch, self._rate, length)
                 yield from ((len(clip) / self._rate, clip) for clip in clips)
 
     def _with_language(self, search: Search, clips: Iterator[np.ndarray]) -> Search:

@@ -83,8 +83,8 @@ def assemble(
         flags.update(best.flags)
         segments.append(Segment(endings[0].text, round(start, 3), round(end, 3)))
         if best.spans:
-            pieces = [tokenizer.pieces[token] for token in best.tokens]
-            texts, spans = separate_units("".join(pieces)).split(), spans_by_character(pieces, best.spans)
+            pieces, own = zip(*_whole_characters(tokenizer, best.tokens, best.spans), strict=True)
+            texts, spans = separate_units("".join(pieces)).split(), spans_by_character(pieces, own)
             words += (timed_word(text, spans, frame_seconds, start, end) for text in texts)
         elif best.confidence is not None:
             confidences.append(best.confidence)
@@ -93,6 +93,21 @@ def assemble(
     confidence = round(statistics.fmean(confidences), 4) if confidences else None
     parts = tuple(sorted(flags)), tuple(joined), tuple(words), tuple(segments)
     return Transcription(joined[0].text, *parts, confidence, language)
+
+
+def _whole_characters(
+    tokenizer: Tokenizer, tokens: Sequence[int], spans: Sequence[Span]
+) -> Iterator[tuple[str, Span]]:
+    """Each token's text and span. Tokens of bytes, which spell a character only together, count as one."""
+    first = 0
+    for stop in range(1, len(tokens) + 1):
+        text = tokenizer.pieces[tokens[first]]
+        if stop - first > 1:
+            text = (" " if text[0].isspace() else "") + tokenizer.decode(tokens[first:stop])
+        if not text.endswith("\ufffd") or stop == len(tokens):
+            probability = min(span.probability for span in spans[first:stop])
+            yield text, Span(spans[first].start, spans[stop - 1].stop, probability)
+            first = stop
 
 
 def spans_by_character(pieces: Sequence[str], spans: Sequence[Span]) -> Iterator[Span]:
@@ -108,5 +123,5 @@ def timed_word(text: str, spans: Iterator[Span], frame_seconds: float, offset: f
     own = list(islice(spans, len(text)))
     spoken = [span for character, span in zip(text, own, strict=True) if not _SILENT_MARK.match(character)]
     first, last = (spoken or own)[0].start, (spoken or own)[-1].stop
-    start, end = offset + first * frame_seconds, min(offset + last * frame_seconds, limit)
+    start, end = (min(offset + frame * frame_seconds, limit) for frame in (first, last))
     return Word(text, round(start, 3), round(end, 3), round(min(span.probability for span in own), 4))

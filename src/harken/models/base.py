@@ -73,6 +73,8 @@ class Model(nn.Module, ABC):
     search_defaults = Search()
     ctc_alone = False
     """Whether `search` needs nothing but `ctc_log_probs`, which can be joined across windows."""
+    reads_timelines = False
+    """Whether `forward` uses a batch's `timelines`."""
     in_first_stage = False
     """Set by the trainer, for a model whose spec `has_first_stage`."""
 
@@ -127,13 +129,8 @@ class Model(nn.Module, ABC):
         return self.encoder.max_samples
 
     @property
-    def min_cost_seconds(self) -> float:
-        """In training, a shorter clip counts for this much of `batch.device_seconds`."""
-        return self.encoder.min_cost_seconds
-
-    @property
     def has_word_times(self) -> bool:
-        """Whether it writes frame by frame. Such a model also writes nothing for silence."""
+        """Whether a search takes `timestamps`."""
         return "ctc" in self.heads or "transducer" in self.heads
 
     def text_seconds(self, seconds: np.ndarray, num_tokens: np.ndarray) -> np.ndarray | None:
@@ -142,6 +139,10 @@ class Model(nn.Module, ABC):
 
     def loss_seconds(self, seconds: np.ndarray, num_tokens: np.ndarray) -> np.ndarray | None:
         """The same for a loss that grows with frames times tokens. It counts in `batch.device_seconds`."""
+        return None
+
+    def joined_seconds(self, seconds: np.ndarray, num_tokens: np.ndarray) -> np.ndarray | None:
+        """For a model that joins clips of one language into windows: each row's share of one."""
         return None
 
     def vocabulary_layers(self) -> list[nn.Module]:

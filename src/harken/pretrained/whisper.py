@@ -30,9 +30,9 @@ class Whisper(PretrainedEncoder):
             )
         self.network.embed_positions.requires_grad_(False)  # They are fixed sinusoids.
         self.output_dim = network.config.d_model
-        self._frame_samples = 2 * extractor.hop_length
-        self.window_samples = network.config.max_source_positions * self._frame_samples
-        self.frame_seconds = self._frame_samples / self.sample_rate
+        self.frame_samples = 2 * extractor.hop_length
+        self.window_samples = network.config.max_source_positions * self.frame_samples
+        self.frame_seconds = self.frame_samples / self.sample_rate
         if spec.window == "full":
             self.min_cost_seconds = self.window_samples / self.sample_rate
         self.register_buffer("filters", torch.tensor(extractor.mel_filters).float(), persistent=False)
@@ -59,7 +59,7 @@ class Whisper(PretrainedEncoder):
     def output_lengths(self, num_samples: Tensor) -> Tensor:
         if self.keeps_silence and self.spec.window == "full":
             num_samples = num_samples + -num_samples % self.window_samples
-        return -(-num_samples // self._frame_samples)
+        return -(-num_samples // self.frame_samples)
 
     def encode(self, inputs: Padded, seeds: Sequence[int] | None) -> Padded:
         clips = [clip.split(self.window_samples) for clip in inputs.rows()]

@@ -162,8 +162,10 @@ def prepare(
         _SAFE_DEVICE_SECONDS
         if experiment.batch.device_seconds == "auto"
         else experiment.batch.device_seconds,
-        model.min_cost_seconds,
+        model.encoder.min_cost_seconds,
         model.loss_seconds(corpus.seconds[usable], num_tokens),
+        model.joined_seconds(corpus.seconds[usable], num_tokens),
+        model.reads_timelines,
     )
     if cache.memory_bytes and not loader.clips.fits_in_memory:
         log.info(

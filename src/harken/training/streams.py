@@ -62,7 +62,11 @@ class Stream:
         )
         clips = Clips(corpus, wanted, main.clips.cache, () if experiment.augment.on_device else speeds)
         loss_seconds = model.loss_seconds(corpus.seconds, num_tokens)
-        loader = replace(main, plan=plan, clips=clips, encode=encode, loss_seconds=loss_seconds)
+        # Clips that the model labels itself are decoded first, and then each has a window of its own.
+        joined = model.joined_seconds(corpus.seconds, num_tokens) if name == "replay" else None
+        loader = replace(
+            main, plan=plan, clips=clips, encode=encode, loss_seconds=loss_seconds, joined_seconds=joined
+        )
         return cls(name, loader, Screening({}, num_tokens, found.token_ids))
 
     def beside(self, main: StepLoader) -> StepLoader:

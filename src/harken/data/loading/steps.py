@@ -1,8 +1,10 @@
 """Turns a step of the plan into one rank's batches."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,8 @@ import torch
 from harken.audio import remote_cache
 from harken.audio.reading import AudioError
 from harken.audio.source import Source
-from harken.batch import Batch
+from harken.batch import Batch, Timeline
+from harken.data import timelines
 from harken.data.loading.augmentation import Augmenter, DeviceAugmentation, Surroundings
 from harken.data.loading.clips import Clips
 from harken.data.loading.plan import Draws, Plan, device_batches, rank_share
@@ -71,6 +74,9 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
     """What the shortest clip counts for in `device_seconds`."""
     loss_seconds: np.ndarray | None = None
     """What each row's loss counts for there, beside its audio."""
+    joined_seconds: np.ndarray | None = None
+    """What each row counts for instead, if the model joins clips. A batch then has one language."""
+    with_timelines: bool = False
     rank: int = 0
     num_ranks: int = 1
     _tokens: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -97,9 +103,16 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
     def costs(self, seconds: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Of clips that last so long. Given their `rows`, of training on them."""
         costs = seconds.clip(min=self.min_cost_seconds)
+        if rows is not None and self.joined_seconds is not None:
+            return np.where(self._has_prompt[rows], costs, self.joined_seconds[rows])
         if rows is None or self.loss_seconds is None:
             return costs
         return costs + self.loss_seconds[rows] * seconds / self.plan.seconds[rows]
+
+    @cached_property
+    def _has_prompt(self) -> np.ndarray:
+        """A prompt may leave no room in a window for another row's."""
+        return self.clips.corpus.column("prompt").is_valid().to_numpy()
 
     def for_rank(self, rank: int, num_ranks: int) -> "StepLoader":
         return replace(self, rank=rank, num_ranks=num_ranks)
@@ -110,12 +123,15 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
         clips = {index: result for index, result in enumerate(results) if not isinstance(result, Problem)}
         if not clips:
             return StepBatches([self.stand_in()], 0.0, 0.0, unreadable)
-        readable = np.array(list(clips))
-        batches = []
-        for group in device_batches(self.costs(draws.seconds, draws.rows)[readable], self.device_seconds):
-            members = readable[group]
-            batches.append(self._batch(draws.select(members), [clips[index] for index in members.tolist()]))
-        return StepBatches(batches, 1.0, float(draws.seconds[readable].sum()), unreadable)
+        alike: dict[str | None, list[int]] = defaultdict(list)
+        for index, clip in clips.items():
+            alike[None if self.joined_seconds is None else clip.utterance.language].append(index)
+        costs, batches = self.costs(draws.seconds, draws.rows), []
+        for indices in map(np.array, alike.values()):
+            for group in device_batches(costs[indices], self.device_seconds):
+                members = indices[group]
+                batches.append(self._batch(draws.select(members), [clips[row] for row in members.tolist()]))
+        return StepBatches(batches, 1.0, float(draws.seconds[list(clips)].sum()), unreadable)
 
     def stand_in(self) -> Batch:
         """A second of silence with no text."""
@@ -156,9 +172,13 @@ class StepLoader(torch.utils.data.Dataset[StepBatches]):
             draws.seeds.tolist(),
             languages=[utterance.language for utterance in utterances],
             prompts=[utterance.prompt for utterance in utterances],
+            timelines=list(map(self._timeline, rows, utterances)) if self.with_timelines else None,
             keys=None if self.augmenter.changes_clips else keys,
             augmentation=DeviceAugmentation(draws.speeds, drawn) if self.augmenter.on_device else None,
         )
+
+    def _timeline(self, row: int, utterance: Utterance) -> Timeline:
+        return timelines.read(utterance, self.clips.corpus[max(row - 1, 0)], self.encode)
 
     def _targets(self, row: int, utterance: Utterance) -> torch.Tensor:
         if (tokens := self._tokens.get(row)) is None:

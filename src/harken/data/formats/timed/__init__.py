@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from harken.audio.reading import AudioError, open_clip
 from harken.audio.source import Source
 from harken.data.formats import values
-from harken.data.formats.timed.cues import Cue, CuedUtterance, joined, overlapped
+from harken.data.formats.timed.cues import Cue, CuedUtterance, joined, overlapped, timeline_of
 from harken.data.formats.timed.stm import read_stm
 from harken.data.formats.timed.subtitles import read_srt, read_vtt
 from harken.data.formats.timed.tiers import ChoiceNeeded, Elan, is_chosen, read_textgrid
@@ -157,7 +158,7 @@ class TimedTexts:
         name = recording.relative_to(self._top).as_posix() if is_inside else recording.name
         runs = list(runs)
         crossed = overlapped([cue for run in runs for cue in run])
-        for run in runs:
+        for earlier, run in pairwise([(), *runs]):
             first, channel = run[0], run[0].channel if width > 1 else None
             start, end = min(cue.start for cue in run), max(cue.end for cue in run)
             try:  # The last cue may stay on the screen for longer than the sound lasts.
@@ -176,8 +177,19 @@ class TimedTexts:
                 self._reading.note(f"Speakers sometimes talk at once, and a row has one's words. {remedy}.")
             source = Source(str(recording), offset=start, duration=duration, channel=channel)
             text, place = join_texts(cue.text for cue in run), (str(path), first.line)
+            timeline = timeline_of(run, earlier, start, duration)
             yield CuedUtterance(
-                id, text, source, *place, first.speaker, language, None, fields, name, (*run,)
+                id,
+                text,
+                source,
+                *place,
+                first.speaker,
+                language,
+                None,
+                fields,
+                name,
+                (*run,),
+                timeline=timeline,
             )
 
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import regex
 
+from harken.data import timelines
 from harken.data.utterance import Utterance
 from harken.text.normalizers import TAG
-from harken.text.writing import collapse_spaces
+from harken.text.writing import collapse_spaces, join_texts
 
 _MOST_GAP_SECONDS = 0.5  # A longer one may hold words that the text leaves out.
 _MOST_DISORDER_SECONDS = 3.0
 _LEAST_OVERLAP_SECONDS = 0.2
+_MOST_CONTEXT_SECONDS = 60.0
 _SENTENCE_END = regex.compile(r"\p{STerm}[\p{Pe}\p{Pf}\"']*$")
 _TAG = regex.compile(rf"(?<!\w)(?:{TAG})(?!\w)")
 
@@ -85,6 +87,16 @@ def _divided(run: Sequence[Cue], max_seconds: float) -> Iterator[Sequence[Cue]]:
             stop = max(range(first + 1 + (stop - first) // 3, stop + 1), key=merit)
         yield run[first:stop]
         first = stop
+
+
+def timeline_of(run: Sequence[Cue], earlier: Sequence[Cue], start: float, duration: float) -> str:
+    """For the row of `run`, which comes after that of `earlier` in its file."""
+
+    def share(time: float) -> float:
+        return round(min((time - start) / duration, 1.0), 4)
+
+    before = [cue.text for cue in earlier if 0 < start - cue.start <= _MOST_CONTEXT_SECONDS]
+    return timelines.write([(share(cue.start), share(cue.end), cue.text) for cue in run], join_texts(before))
 
 
 def overlapped(cues: Sequence[Cue]) -> set[Cue]:
