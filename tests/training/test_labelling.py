@@ -180,6 +180,19 @@ def test_replay_trains_on_the_untouched_models_own_text(train_family, hub, tmp_p
         assert tokenizer.decode(seen[row["id"]].tolist()) == expected.text.lower()
 
 
+def test_whisper_replays_in_joined_windows_what_it_wrote_for_the_runs_task(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("harken.training.corpora._CLIP_SECONDS", 1.0)
+    monkeypatch.setattr(Labelling, "_objection", lambda *_: None)  # A random Whisper loops.
+    settings = {"encoder": hub("whisper"), "model.language": "fr", "model.task": "translate"}
+    settings |= {"data.replay": str(untranscribed(tmp_path)), "batch.seconds": 8, "trainer.max_steps": 2}
+    module, _ = harken.build("finetune_whisper", train=demo_rows(48)[::8], overrides=settings)
+    ((replay,), untouched) = module.prepared.streams, harken.load(hub("whisper"), task="translate")
+    corpus = replay.loader.clips.corpus
+    assert 8 <= corpus.seconds.sum() < 8 + corpus.seconds.max()  # What two steps replay.
+    assert corpus[0].text == untouched.transcribe(corpus[0].source.path)[0].text
+    assert replay.loader.joined_seconds.max() < 30
+
+
 def test_a_model_that_training_made_worse_is_not_the_result(train, harken_cli, trained, tmp_path):
     for split, count in (("dev", 4), ("test", 3)):  # The untouched model is right about every word.
         rows, heard = demo_rows(count, split), harken.load(trained).transcribe

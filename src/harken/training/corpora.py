@@ -1,6 +1,7 @@
 """All the audio of a run: its checked sets, a teacher's labels among them, and its streams."""
 
 import logging
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import numpy as np
 
 from harken.config.auto import CorpusFacts
 from harken.config.experiment import Experiment
+from harken.config.resolution import Recipe
 from harken.data import snapshot
 from harken.data.audit import audit
 from harken.data.corpus import Corpus
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _TRIAL_SECONDS = 60.0
 _LEAST_PIECE_SECONDS = 6.0
+_LEAST_REPLAY_SECONDS = 3600.0
+_CLIP_SECONDS = 15.0  # A step replays at least one clip, and long audio is cut into about this.
 _ODD_SHARE = 0.02
 
 
@@ -41,9 +45,10 @@ class Corpora:
 
     @classmethod
     def read(
-        cls, draft: Experiment, earlier: Experiment | None, folder: RunFolder | None, devices: list[str]
+        cls, recipe: Recipe, earlier: Experiment | None, folder: RunFolder | None, devices: list[str]
     ) -> Self:
         """A resumed run gets the rows that it began with. `devices` are those on which to label."""
+        draft = recipe.resolve()
         data, before = draft.data, time.monotonic()
         paths, pinned = data.locate(), pin_sources(draft, earlier)
         download_seconds = time.monotonic() - before
@@ -72,8 +77,13 @@ class Corpora:
 
         seconds, jobs = join(sets.train).seconds, []
         if data.replay:
-            most = 3600 * data.replay_hours if data.replay_hours else max(3600.0, float(seconds.sum()))
-            jobs.append(job("replay", list(data.replay.values()), teacher=_start(pinned), most_seconds=most))
+            most = (
+                3600 * data.replay_hours
+                if data.replay_hours
+                else _replay_seconds(recipe, sets, data.normalizer)
+            )
+            replay = job("replay", list(data.replay.values()), teacher=_start(pinned), most_seconds=most)
+            jobs.append(replace(replay, task=getattr(draft.model, "task", None)))
         if data.unlabelled and not draft.teacher:  # A model does badly on clips far longer than it knows.
             longest = float(np.clip(seconds.max(), _LEAST_PIECE_SECONDS, PIECE_SECONDS))
             jobs.append(replace(unlabelled, piece_seconds=longest))
@@ -91,6 +101,15 @@ class Corpora:
             if unlabelled
             else facts
         )
+
+
+def _replay_seconds(recipe: Recipe, sets: Sets, normalizer: Normalizer) -> float:
+    """As much as the training audio. Labelling takes time, so never more than the steps will come to."""
+    facts = CorpusFacts.of(join(sets.train), normalizer)
+    planned = recipe.resolve(facts)
+    each_step = max(planned.data.replay_ratio * planned.batch.seconds, _CLIP_SECONDS)
+    heard = each_step * (planned.trainer.max_steps or math.inf)
+    return min(max(_LEAST_REPLAY_SECONDS, 3600 * facts.hours), heard)
 
 
 def _start(experiment: Experiment) -> str:

@@ -44,6 +44,8 @@ class Labelling:
     options: ReadOptions
     max_lost_share: float
     teacher: str | None = None
+    task: str | None = None
+    """For a teacher that can also translate."""
     min_confidence: float = 0.0
     piece_seconds: float = PIECE_SECONDS
     most_seconds: float = math.inf
@@ -132,7 +134,7 @@ class Labelling:
             teacher = Recognizer.load(self.teacher or "", device)
         except HarkenError as error:
             raise HarkenError(f"data.{self.setting} needs a model that can label it. {error}") from None
-        return teacher.with_options(timestamps=True) if teacher.model.has_word_times else teacher
+        return teacher.with_options(timestamps=teacher.model.has_word_times, task=self.task)
 
     def _write_part(
         self, teacher: Recognizer, pieces: Sequence[Input], file: Path, advance: Callable[[float], None]

@@ -62,7 +62,7 @@ def train(recipe: Recipe, callbacks: Sequence[Callback], loggers: Sequence[Logge
 
         # The data, checked and split. A resumed run gets the rows that it began with.
         earlier = folder.earlier_settings()
-        corpora = Corpora.read(draft, earlier, folder, hardware.own_devices)
+        corpora = Corpora.read(recipe, earlier, folder, hardware.own_devices)
         sets, started = corpora.sets, started + corpora.download_seconds
 
         # The settings, with each `auto` following that data. They must be those of the run in the folder.
@@ -194,7 +194,7 @@ def build(recipe: Recipe) -> tuple[SpeechModule, SpeechData]:
     with process.set_up_for_training():
         if unused := sorted(key for key in recipe.overridden if key.startswith(_SETTINGS_OF_A_WHOLE_RUN)):
             log.warning(f"harken.build leaves these to your Trainer, and ignores them: {', '.join(unused)}.")
-        corpora = Corpora.read(draft, None, None, ["cpu" if draft.trainer.accelerator == "cpu" else "auto"])
+        corpora = Corpora.read(recipe, None, None, ["cpu" if draft.trainer.accelerator == "cpu" else "auto"])
         facts = corpora.facts(draft.data.normalizer)
         asked = recipe.resolve(facts).pinned(None)
         prepared = prepare(asked, corpora.sets, None, corpora.streams)
