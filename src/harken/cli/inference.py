@@ -180,9 +180,17 @@ def _print_alignment(arguments: argparse.Namespace, row: Any) -> None:
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a model folder or a Hugging Face name")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
-    parser.add_argument("--to", required=True, metavar="TARGET", help="onnx, sherpa-onnx or transformers")
     parser.add_argument(
-        "--int8", action="store_true", help="for onnx and sherpa-onnx: store the matrices in 8 bits"
+        "--to",
+        required=True,
+        metavar="TARGET",
+        help="onnx or sherpa-onnx, for CTC and transducers; ctranslate2 or whisper.cpp, for Whisper; "
+        "transformers, for Whisper, a released speech LLM, or a model on a Parakeet or wav2vec2 encoder",
+    )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="for onnx, sherpa-onnx and ctranslate2: store the matrices in 8 bits",
     )
     parser.add_argument("--chunk-ms", type=float, metavar="MS", help="for sherpa-onnx: a streaming model")
 

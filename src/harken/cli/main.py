@@ -26,7 +26,7 @@ COMMANDS = {
     "align": "Find word times for known transcripts, or cut recordings into segments.",
     "lm": "Build an n-gram language model from text.",
     "tune": "Find the best weight and word bonus for an n-gram model.",
-    "export": "Write a model for ONNX Runtime or transformers.",
+    "export": "Write a model for another runtime.",
     "check": "Find every unusable row of a corpus.",
     "convert": "Write any corpus as a manifest.",
     "score": "Score any system's output.",

@@ -106,8 +106,8 @@ def to_onnx(saved: SavedModel, folder: Path, int8: bool = False) -> str:
     if not (isinstance(model, TransducerModel) or isinstance(getattr(model, "head", None), CtcHead)):
         raise HarkenError(
             f"Only a transducer or a model with a CTC head can go to ONNX, and this is a "
-            f"{saved.architecture.model.kind} model. Use it through `harken.load`, or, for Whisper, export "
-            "it --to transformers."
+            f"{saved.architecture.model.kind} model. Use it through `harken.load`. Whisper and a released "
+            "speech LLM also go --to transformers, and Whisper --to ctranslate2 or whisper.cpp."
         )
     if not encoder.exports:
         raise HarkenError(

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from harken.errors import HarkenError
-from harken.inference.export import parakeet
+from harken.inference.export import parakeet, whisper
 from harken.inference.export.base import EXPORTS, Target, require_agreement, trial_clips
 from harken.inference.export.speech_llm import export_speech_llm
 from harken.inference.model_folder import SavedModel
@@ -34,8 +34,8 @@ _BLANK = "<pad>"
 @quiet_transformers()
 def to_transformers(saved: SavedModel, folder: Path) -> str:
     model, encoder = saved.model, saved.model.encoder
-    if isinstance(model, WhisperModel) and isinstance(encoder, Whisper):
-        return _export_whisper(model, encoder, folder)
+    if isinstance(model, WhisperModel):
+        return _export_whisper(whisper.require_whisper(saved, "transformers"), folder)
     if isinstance(model, SpeechLlmModel):
         return export_speech_llm(model, folder)
     if isinstance(model, CtcModel) and isinstance(encoder, Parakeet):
@@ -86,31 +86,12 @@ def _export_ctc(model: CtcModel, encoder: PretrainedEncoder, pieces: list[str], 
     return require_agreement([row[:cut] for row in found], [row[:cut] for row in expected])
 
 
-def _export_whisper(model: WhisperModel, encoder: Whisper, folder: Path) -> str:
-    if encoder.spec.window != "full":
-        raise HarkenError(
-            "This Whisper was trained on clips at their true length, and transformers always pads them to "
-            "30 s. Train it with encoder.window=full."
-        )
-    clips, source = trial_clips(encoder), encoder.spec
-    language = model.default_language
-    tokens = torch.tensor([[*model.starts.build(language or "en", model.spec.task), 5, 6]])
+def _export_whisper(model: WhisperModel, folder: Path) -> str:
+    encoder, clips = model.encoder, trial_clips(model.encoder)
+    tokens = torch.tensor([[*model.starts.build(model.default_language or "en", model.spec.task), 5, 6]])
     states = [run_decoder(model.decoder, tokens, encoder(Padded.from_rows([clip])))[0] for clip in clips]
     expected = [model.logits(row).log_softmax(-1) for row in states]
-    merge_adapters(model)
-    network = source.read_model("WhisperForConditionalGeneration")
-    network.model.encoder.load_state_dict(encoder.network.state_dict())
-    network.model.decoder.load_state_dict(model.decoder.state_dict())
-    generation = network.generation_config
-    before_timestamps = model.banned[: model.starts.no_timestamps]
-    generation.suppress_tokens = before_timestamps.nonzero()[:, 0].tolist()
-    generation.begin_suppress_tokens = model.banned_first.nonzero()[:, 0].tolist() or None
-    if model.starts.languages:
-        generation.forced_decoder_ids, generation.task = None, model.spec.task
-        generation.language = language and f"<|{model.starts.code(language)}|>"
-    network.save_pretrained(folder)
-    transformers.WhisperProcessor(encoder.extractor, source.read("AutoTokenizer")).save_pretrained(folder)
-    encoder.extractor.save_pretrained(folder)  # CTranslate2's converter wants preprocessor_config.json.
+    whisper.save_for_transformers(model, folder)
     found = _read_back(folder, "WhisperForConditionalGeneration", clips, decoder_input_ids=tokens)
     return require_agreement(found, expected)
 
