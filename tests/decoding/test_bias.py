@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harken.decoding.bias import Bias
 from harken.decoding.ctc import ctc_search
 from harken.decoding.search import Search
 from harken.errors import HarkenError
@@ -104,6 +105,29 @@ def test_a_hot_word_wins_a_close_call_and_half_of_one_earns_nothing():
     assert texts_of(ctc_search(heard(pieces, close, {"A": 1}), search, pieces)[0], pieces) == ["CA"]
     with pytest.raises(HarkenError, match="cannot write 'é'"):
         ctc_search(heard(pieces, close), Search(hotwords=["kéa"]), pieces)
+
+
+def guess_and_score(text, **options):
+    bias = Bias(Search(**options), pieces := sorted(set(text)))
+    *_, state = itertools.accumulate(map(pieces.index, text), bias.extend, initial=bias.start())
+    return bias.guess(state), bias.final(state)
+
+
+@pytest.mark.parametrize("text", ["Anna Kat.", "Anna, Kat,", "\u00bfAnna Kat?", "Anna-Kat"])
+def test_a_mark_never_takes_a_hot_words_bonus_from_the_beam(text):
+    assert guess_and_score(text, hotwords=["anna kat"]) == (8, 8)
+
+
+@pytest.mark.parametrize(("text", "plain"), [("A-b", "a b"), ("Zed,", "zed"), ("a-ab ?", "a ab ")])
+def test_marks_cost_nothing_under_an_n_gram_model_that_has_none(write_arpa, text, plain):
+    path = write_arpa(arpa_lines(SENTENCES, 3))
+    assert guess_and_score(text, lm=path) == guess_and_score(plain, lm=path)
+
+
+def test_a_hyphenated_word_that_the_n_gram_model_knows_stays_one(write_arpa):
+    path = write_arpa(arpa_lines([*SENTENCES, ["a-b"]], 3))
+    _, score = guess_and_score("a-b", lm=path, lm_weight=1, word_bonus=0)
+    assert score == pytest.approx(sentence_score(NgramModel(path), ["a-b"]))
 
 
 def test_without_spaces_each_character_is_a_word(write_arpa):

@@ -20,6 +20,7 @@ from harken.text.writing import is_unspaced, separate_units
 # An unknown word costs the model's `<unk>`, and then its spelling.
 _SPELLING = math.log(1 / 30)
 _UNKNOWN_GUESS = math.log(1e-6)
+_plain = lru_cache(maxsize=2**14)(fold_case_and_punctuation)  # A beam asks for the same few words.
 
 
 class State(NamedTuple):
@@ -61,7 +62,7 @@ class Bias:
 
     def extend(self, state: State, token: int) -> State:
         for character in self._pieces[token]:
-            if alone := is_unspaced(character):
+            if (alone := is_unspaced(character)) or self._parts(state.word, character):
                 state = self._end_word(state)
             if character != " ":
                 state = state._replace(word=state.word + character)
@@ -74,9 +75,9 @@ class Bias:
         return self.final(reduce(self.extend, tokens, self.start()))
 
     def guess(self, state: State) -> float:
-        word, score = state.word.lower(), state.paid
+        word, score = _plain(state.word), state.paid
         if self._lm and word:
-            known = self._best.get(word) or self._best.get(fold_case_and_punctuation(word))
+            known = self._best.get(state.word.lower()) or self._best.get(word)
             spelling = 0.0 if word in self._hot_starts else _SPELLING * len(word)
             score += self._search.lm_weight * (known or _UNKNOWN_GUESS + spelling) + self._search.word_bonus
         if self._phrases:
@@ -88,14 +89,19 @@ class Bias:
         ending = self._lm.finish(state.history) if self._lm else 0.0
         return state.paid + self._search.lm_weight * ending
 
+    def _parts(self, word: str, character: str) -> bool:
+        """Whether a hyphen or the like has ended `word`. The n-gram model may know the two as one."""
+        longer = word + character
+        return not word.isalnum() and " " in _plain(longer) and longer.lower() not in self._best
+
     def _end_word(self, state: State) -> State:
         history, word, phrase, paid = state
-        if not word or not (plain := fold_case_and_punctuation(word)):
+        if not (plain := _plain(word)):
             return State(history, "", phrase, paid)
         if self._lm:
             history, score, known = self._lm.score(history, word)
             if not known:
-                score = max(score, _UNKNOWN_GUESS) + (0.0 if plain in self._hot else _SPELLING * len(word))
+                score = max(score, _UNKNOWN_GUESS) + (0.0 if plain in self._hot else _SPELLING * len(plain))
             paid += self._search.lm_weight * score + self._search.word_bonus
         if self._phrases:
             text = f"{phrase}{plain} "
