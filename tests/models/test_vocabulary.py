@@ -29,7 +29,8 @@ def test_pieces_that_cover_the_text_are_kept_in_its_case():
 
 
 @pytest.mark.parametrize(
-    ("text", "capitals", "warned"), [("CAT", "CAT", True), ("Cat", "CAT", False), ("CAT", "", False)]
+    ("text", "capitals", "warned"),
+    [("CAT", "CAT", True), ("Cat", "CAT", False), ("CAT", "", False), ("今天天气好 CAT", "CAT", False)],
 )
 def test_text_in_capitals_is_a_warning_for_a_model_that_writes_both_cases(text, capitals, warned, caplog):
     choose([text], pieces=[*PIECES, *capitals])

@@ -66,9 +66,11 @@ def keep_or_extend(pieces: Sequence[str], trained: Tokenizer, choice: HeadChoice
     """
     needed = set("".join(trained.pieces))
     text, known = "".join(needed), "".join(pieces)
-    if (text.isupper() and known.islower()) or (text.islower() and known.isupper()):
+    # A script with no case may hold a few acronyms.
+    in_capitals = text.isupper() and 2 * sum(map(str.isupper, text)) > sum(map(str.isalpha, text))
+    if (in_capitals and known.islower()) or (text.islower() and known.isupper()):
         pieces = list(dict.fromkeys(piece.swapcase() for piece in pieces))
-    elif text.isupper() and known != known.upper():
+    elif in_capitals and known != known.upper():
         log.warning(
             "The training text is all in capitals, which the pretrained model would have to learn, and spell "
             "with many more tokens. Set data.normalizer=default to train on it in lower case."
