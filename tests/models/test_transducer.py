@@ -13,6 +13,7 @@ from transformers.models.parakeet.modeling_parakeet import ParakeetEncoderModelO
 
 from harken.decoding.bias import Bias
 from harken.decoding.search import Search
+from harken.decoding.transducer import TransducerOutput, transducer_search
 from harken.errors import HarkenError
 from harken.inference.aligning import aligner_for
 from harken.inference.recognizer import Recognizer
@@ -115,6 +116,7 @@ def log_probability(model, frames, text):
 def test_a_wide_beam_finds_the_list_of_exhaustive_search(predictor, durations, bias, monkeypatch, tmp_path):
     model = sharpened(small_transducer(predictor, vocab_size=3, durations=durations), blank_bias=0)
     model.pieces = [" a", "b", " b"]
+    monkeypatch.setattr("harken.decoding.transducer._MOST_GIVEN_UP", math.inf)
     monkeypatch.setattr(model.cap, "forward", lambda seconds: torch.full((len(seconds),), 3))
     options = {"none": {}, "hotwords": {"hotwords": ["ab b"]}, "lm": {"lm": tmp_path / "lm.arpa"}}[bias]
     if bias == "lm":
@@ -133,6 +135,30 @@ def test_a_wide_beam_finds_the_list_of_exhaustive_search(predictor, durations, b
         best = sorted(((score(frames, text), text) for text in texts), reverse=True)[:5]
         assert [hypothesis.tokens for hypothesis in found] == [text for _, text in best]
         assert [hypothesis.score for hypothesis in found] == pytest.approx([s for s, _ in best], abs=1e-4)
+
+
+class LosesItsPlace:
+    """A predictor and a joiner that hear a word in each frame, until they have missed one."""
+
+    blank, durations, prediction_projection = 1, (), torch.nn.Identity()
+
+    def start(self):
+        return torch.tensor([-1.0])
+
+    def step(self, tokens, counts):
+        return counts + 1, counts + 1
+
+    def __call__(self, times, counts):
+        return torch.where(times == counts, torch.tensor([0.0, -6]), torch.tensor([-30.0, 0])), None
+
+
+def test_an_n_gram_model_cannot_silence_words_that_are_clearly_heard(tmp_path):
+    pytest.importorskip("flashlight.lib.text.decoder.kenlm", reason="The lm extra is not installed")
+    (path := tmp_path / "lm.arpa").write_text("\n".join(arpa_lines([["other", "words"]], 2)) + "\n")
+    frames, model = Padded.from_rows([torch.arange(8.0)[:, None]]), LosesItsPlace()
+    output = TransducerOutput(frames, model, model, [" name"], [99], 10)
+    ((found,),) = transducer_search(Search(beam=4, lm=path), output)
+    assert found.tokens == (0,) * 8
 
 
 @pytest.mark.parametrize("beam", [1, 4])

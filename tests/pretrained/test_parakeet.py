@@ -6,18 +6,22 @@ from contextlib import nullcontext
 from functools import cache
 
 import pytest
+import soundfile
 import torch
 import transformers as hf
-from small import babble
+from small import babble, write_jsonl
 from tiny_hub import batch_of, build
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import harken
+from harken.decoding.search import Search
 from harken.encoders.acceleration import candidates
 from harken.encoders.cache import FrameCache
 from harken.errors import HarkenError
+from harken.models import SpeechFacts
 from harken.models.ctc import CtcSpec
+from harken.models.pretrained_transducer import PretrainedTransducerSpec
 from harken.nn import fast
 from harken.nn.fast import compiling, shapes
 from harken.pretrained import PretrainedEncoderSpec
@@ -86,6 +90,33 @@ def test_a_released_model_writes_the_text_of_transformers(hub, kind):
     found = harken.load(hub(kind)).transcribe(clips, sample_rate=16000, timestamps=True)
     assert [result.text.split() for result in found] == [text.split() for text in texts]
     assert all(result.words for result in found)
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_released_model_is_evaluated_and_aligns_segments_that_can_be_read(hub, tmp_path, kind):
+    """Its last frame reaches past the end of the recording."""
+    soundfile.write(tmp_path / "a.wav", babble(3)[: 32000 + 170], 16000)
+    (heard,) = harken.load(hub(kind)).transcribe(tmp_path / "a.wav")
+    corpus = write_jsonl(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": heard.text}])
+    (aligned,) = harken.align(hub(kind), corpus, segments=tmp_path / "out.jsonl")
+    assert [word.word for word in aligned.words] == heard.text.split()
+    assert harken.evaluate(hub(kind), tmp_path / "out.jsonl").wer == 0
+
+
+def test_fine_tuning_on_slow_speech_leaves_room_for_a_token_in_each_frame(hub):
+    model = harken.load(hub("parakeet-tdt")).model
+    model.observe(SpeechFacts([3], top_token_rate=1))
+    assert model.cap(torch.tensor(30.0)) > 30 / model.encoder.frame_seconds
+
+
+@pytest.mark.parametrize(
+    ("settings", "weight"), [({}, 0.2), ({"search": {"beam": 4}}, 0.2), ({"search": {"lm_weight": 0.5}}, 0.5)]
+)
+def test_an_n_gram_model_weighs_less_beside_its_predictor_unless_told_otherwise(hub, settings, weight):
+    spec, released = PretrainedTransducerSpec.parse(settings), harken.load(hub("parakeet-tdt"))
+    stored = PretrainedTransducerSpec.parse(spec.model_dump(mode="json"))
+    model = stored.build(released.model.encoder, released.tokenizer)
+    assert model.complete(Search(lm="my.arpa")).lm_weight == weight
 
 
 def test_its_text_is_split_as_its_own_tokenizer_splits_it(hub):

@@ -228,7 +228,12 @@ def _add_search_options(parser: argparse.ArgumentParser) -> None:
     add("--method", metavar="NAME", help="joint, rescore, attention, transducer, transducer_ctc or ctc")
     add("--ctc-weight", type=float, metavar="W", help="CTC's share in a search that joins two heads")
     add("--lm", type=expand_home, metavar="FILE.arpa", help="an n-gram model, for a CTC head or a transducer")
-    add("--lm-weight", type=float, metavar="W", help="default 0.5; `harken tune` finds the best")
+    add(
+        "--lm-weight",
+        type=float,
+        metavar="W",
+        help="default 0.5, or the model's; `harken tune` finds the best",
+    )
     add("--word-bonus", type=float, metavar="B", help="default 1")
     add("--hotwords", action="append", metavar="A,B", help="phrases to favour, or a file with one a line")
     add("--hotword-weight", type=float, metavar="W", help="the bonus for each of their characters; default 1")

@@ -19,6 +19,9 @@ from harken.sequences import Padded
 
 _LEAST_TOKENS_TRIED = 8
 _ARCS_PER_BEAM = 4  # More than the beam, since some merge, and a bias has yet to rank them.
+# A transducer that has missed a word can stay mute at little cost, and an n-gram model charges for every
+# word. So the empty text would win, if paths were followed that have given up more than this to say nothing.
+_MOST_GIVEN_UP = 4.0
 
 
 class TransducerOutput(NamedTuple):
@@ -53,6 +56,8 @@ class _Path(NamedTuple):
     spans: tuple[Span, ...] = ()
     symbols: int = 0
     """Those written since it came to this frame."""
+    given_up: float = 0.0
+    """The log-probability by which its blanks fell short of the likeliest arcs, since its last token."""
 
     @property
     def rank(self) -> float:
@@ -128,7 +133,7 @@ class _Searcher:
         self, path: _Path, label: int, duration: int, label_score: float, duration_score: float
     ) -> _Path:
         """A blank takes a frame at least, and so does the last token that a frame is allowed."""
-        row, text, frame, score, spans, symbols = path
+        row, text, frame, score, spans, symbols, _ = path
         stop, score = frame + max(duration, 1), score + label_score + duration_score
         if not self.is_live:
             stop = min(stop, self.lengths[row])
@@ -244,11 +249,15 @@ class _Beam(_Searcher):
         ranks[list(map(self.is_capped, paths)), 1:] = -np.inf
         if len(self.durations) > 1:  # TDT has no blank that stays at its frame.
             ranks[:, 0, 0] = -np.inf
+        given_up = (ranks.max((1, 2)) + [path.given_up for path in paths])[:, None] - ranks[:, 0]
+        if self.search.lm:
+            ranks[:, 0][given_up > _MOST_GIVEN_UP] = -np.inf
         likely = np.flatnonzero(ranks > ranks.max() - self.margin)
         best = likely[np.argsort(-ranks.flat[likely], kind="stable")[: _ARCS_PER_BEAM * self.beam]]
         for path, label, duration in np.transpose(np.unravel_index(best, ranks.shape)).tolist():
             arc = labels.item(path, label), self.durations[duration]
-            yield self.extend(paths[path], *arc, scores.item(path, label), durations.item(path, duration))
+            longer = self.extend(paths[path], *arc, scores.item(path, label), durations.item(path, duration))
+            yield longer if label else longer._replace(given_up=given_up.item(path, duration))
 
 
 def _merge(pool: _Pool, paths: Iterable[_Path]) -> None:

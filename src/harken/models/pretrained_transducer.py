@@ -1,9 +1,9 @@
 """A transducer that starts from the predictor and the joiner that its encoder came with."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, field_validator
 
 from harken.decoding.search import Search
 from harken.encoders import Encoder, EncoderSpec
@@ -15,6 +15,8 @@ from harken.pretrained import PretrainedEncoderSpec
 from harken.pretrained.parakeet import Parakeet
 from harken.pretrained.parakeet.transducer import BY_TOKEN
 from harken.text.tokenizers import Tokenizer, TokenizerSpec
+
+_LM_WEIGHT = 0.2  # Its predictor is a good language model already. At the usual weight, rare words are lost.
 
 
 @MODELS.register
@@ -30,8 +32,13 @@ class PretrainedTransducerSpec(ModelSpec):
     sigma: NonNegativeFloat = 0.0
     loss: Literal["exact", "pruned"] = "exact"
     ctc_weight: float = Field(0.0, ge=0, lt=1)
-    search: Search = Search()
+    search: Search = Search(lm_weight=_LM_WEIGHT)
     has_first_stage: ClassVar[bool] = True
+
+    @field_validator("search", mode="before")
+    @classmethod
+    def _keep_lm_weight(cls, given: Any) -> Any:
+        return {"lm_weight": _LM_WEIGHT} | given if isinstance(given, dict) else given
 
     def make_tokenizer(
         self, spec: TokenizerSpec | None, encoder: EncoderSpec, texts: Iterable[str]
@@ -47,6 +54,7 @@ class PretrainedTransducerSpec(ModelSpec):
         settings["predictor"] = settings.get("predictor", {}) | {"dropout": self.dropout}
         model = TransducerSpec.parse(settings, "model").build(encoder, tokenizer)
         if released:
+            model.known_token_rate = 1 / encoder.frame_seconds
             for name, weight in released.weights.items():
                 if name.startswith(BY_TOKEN):
                     copy_rows(model.get_parameter(name), tokenizer.pieces, weight, released.pieces, fill=True)

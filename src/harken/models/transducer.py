@@ -72,6 +72,9 @@ class TransducerSpec(ModelSpec):
 class TransducerModel(Model):
     """In the first stage the encoder rests, so that the noise of new layers does not wear it down."""
 
+    known_token_rate = 0.0
+    """Tokens a second that it could write before this training, which its cap must still allow."""
+
     def __init__(self, encoder: Encoder, pieces: Sequence[str], spec: TransducerSpec) -> None:
         super().__init__(encoder)
         self.spec, self.pieces = spec, pieces
@@ -89,7 +92,7 @@ class TransducerModel(Model):
 
     def observe(self, facts: SpeechFacts) -> None:
         super().observe(facts)
-        self.cap.fit(facts.top_token_rate)
+        self.cap.fit(max(facts.top_token_rate, self.known_token_rate))
 
     def forward(self, batch: Batch) -> Loss:
         require_ids_below(len(self.pieces), batch.targets, batch.ids)
@@ -159,7 +162,8 @@ class TransducerModel(Model):
             return Rejection(
                 "text_too_long",
                 f"The text has {len(tokens)} tokens, but the model writes at most {most} in this audio. "
-                "Check that the two belong together, or raise model.max_symbols_per_frame.",
+                "Check that the two belong together, or, in recipe=transducer, raise "
+                "model.max_symbols_per_frame.",
             )
         return None
 
