@@ -227,6 +227,8 @@ def _add_search_options(parser: argparse.ArgumentParser) -> None:
     add("--beam", type=int, metavar="N", help="1 is greedy; the default is the model's own")
     add("--method", metavar="NAME", help="joint, rescore, attention, transducer, transducer_ctc or ctc")
     add("--ctc-weight", type=float, metavar="W", help="CTC's share in a search that joins two heads")
+    add("--length-penalty", type=float, metavar="P", help="for a decoder; a higher one favours longer texts")
+    add("--repetition-penalty", type=float, metavar="P", help="for a decoder; above 1 discourages repeats")
     add("--lm", type=expand_home, metavar="FILE.arpa", help="an n-gram model, for a CTC head or a transducer")
     add(
         "--lm-weight",

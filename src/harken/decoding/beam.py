@@ -61,19 +61,46 @@ class Mixture:
             scorer.advance(choice)
 
 
+class RepetitionPenalty:
+    """Multiplies the log-probability of each token that a prefix holds, as transformers' beam search does."""
+
+    def __init__(self, scorer: Scorer, penalty: float) -> None:
+        self._scorer, self._penalty = scorer, penalty
+        self._prefixes: Tensor | None = None  # (utterances, prefixes, length)
+
+    def log_probs(self) -> Tensor:
+        scores = self._scorer.log_probs()
+        if self._prefixes is None:
+            return scores
+        return scores.scatter(-1, self._prefixes, self._penalty * scores.gather(-1, self._prefixes))
+
+    def advance(self, choice: Choice) -> None:
+        self._scorer.advance(choice)
+        earlier = [] if self._prefixes is None else [choice.follow(self._prefixes)]
+        self._prefixes = torch.cat([*earlier, choice.tokens[..., None]], -1)
+
+
 def beam_search(
-    scorer: Scorer, caps: Sequence[int], end: int, beam: int, nbest: int = 1, per_token: bool = False
+    scorer: Scorer,
+    caps: Sequence[int],
+    end: int,
+    beam: int,
+    nbest: int = 1,
+    per_token: bool = False,
+    length_penalty: float | None = None,
 ) -> list[NBest]:
     """Each utterance gets at most its cap of tokens, and leaves the batch as soon as it is settled.
 
-    With `per_token`, hypotheses are scored by their mean log-probability, counting `end`.
+    A hypothesis scores its log-probability over its length, counting `end`, to the power of `length_penalty`.
+    Unset, that is 1 with `per_token`, and otherwise 0.
     """
+    power = float(per_token) if length_penalty is None else length_penalty
     finished: list[NBest] = [[] for _ in caps]
     active = list(range(len(caps)))
     prefixes: list[list[tuple[int, ...]]] = [[()] for _ in caps]
     totals: Tensor | None = None
     # A sum can only fall, so a search may stop once its n best are ahead. A mean may yet rise.
-    settled_by = beam if per_token else nbest
+    settled_by = beam if power > 0 else nbest
     for length in range(max(caps, default=-1) + 1):
         scores = scorer.log_probs()
         if totals is not None:
@@ -82,7 +109,7 @@ def beam_search(
             scores[capped, :, :end] = scores[capped, :, end + 1 :] = -torch.inf
         totals, best = scores.flatten(1).topk(min(beam, scores[0].numel()))
         parents, tokens = best // scores.shape[2], best % scores.shape[2]
-        divisor, going = length + 1 if per_token else 1, []
+        divisor, going = (length + 1) ** power, []
         on_host = zip(active, totals.tolist(), parents.tolist(), tokens.tolist(), strict=True)
         for position, (row, *columns) in enumerate(on_host):
             found, old, leader = finished[row], prefixes[row], -torch.inf
@@ -108,7 +135,7 @@ def beam_search(
     return [found[:nbest] or [Hypothesis((), -torch.inf)] for found in finished]
 
 
-def _hypothesis(tokens: tuple[int, ...], total: float, divisor: int, cap: int) -> Hypothesis:
+def _hypothesis(tokens: tuple[int, ...], total: float, divisor: float, cap: int) -> Hypothesis:
     flags = {"capped": 0 < cap == len(tokens), "looping": loops(tokens)}
     raised = tuple(name for name in flags if flags[name])
     return Hypothesis(tokens, total / divisor, raised, confidence=math.exp(total / (len(tokens) + 1)))

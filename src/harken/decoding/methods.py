@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from harken.decoding.alignment import with_spans
-from harken.decoding.beam import Mixture, Scorer, beam_search
+from harken.decoding.beam import Mixture, RepetitionPenalty, Scorer, beam_search
 from harken.decoding.bias import Bias
 from harken.decoding.ctc import CtcPrefixScorer, ctc_search, log_likelihoods
 from harken.decoding.search import NEEDS, Hypothesis, NBest, Search
@@ -78,7 +78,11 @@ def _transducer_ctc(search: Search, transducer: TransducerOutput, ctc: CtcOutput
 
 def _attention(search: Search, decoder: DecoderOutput) -> list[NBest]:
     scorer, beam = decoder.start_scorer(), search.beam or 1
-    return beam_search(scorer, decoder.caps, decoder.end, beam, search.nbest, decoder.per_token)
+    if search.repetition_penalty:
+        scorer = RepetitionPenalty(scorer, search.repetition_penalty)
+    return beam_search(
+        scorer, decoder.caps, decoder.end, beam, search.nbest, decoder.per_token, search.length_penalty
+    )
 
 
 def _ctc(search: Search, ctc: CtcOutput) -> list[NBest]:
@@ -89,7 +93,7 @@ SEARCHES: Table[Method] = Table("search method")
 """Unless one is named, a model uses the first that fits it and the options."""
 SEARCHES.add("joint", Method(_joint, ("ctc", "decoder"), ("ctc_weight",)))
 SEARCHES.add("rescore", Method(_rescore, ("ctc", "rescorer"), ("ctc_weight", *_BIAS_OPTIONS)))
-SEARCHES.add("attention", Method(_attention, ("decoder",)))
+SEARCHES.add("attention", Method(_attention, ("decoder",), ("length_penalty", "repetition_penalty")))
 SEARCHES.add(
     "transducer", Method(transducer_search, ("transducer",), ("timestamps", "chunk_ms", *_BIAS_OPTIONS))
 )

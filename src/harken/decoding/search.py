@@ -22,6 +22,10 @@ class Search(Spec):
     """The most hypotheses to return."""
     ctc_weight: float | None = Field(None, ge=0, le=1)
     """CTC's share of the score in `joint`, `rescore` and `transducer_ctc`."""
+    length_penalty: float | None = Field(None, ge=-10, le=10)
+    """A text's log-probability is divided by its length to this power. A higher one favours longer texts."""
+    repetition_penalty: PositiveFloat | None = None
+    """Multiplies the log-probability of a token that the text already holds."""
     lm: Path | None = None
     """An n-gram model of words, in the ARPA format."""
     lm_weight: NonNegativeFloat = 0.5
@@ -80,7 +84,7 @@ class Hypothesis:
     score: float
     """A log-probability, or a weighted sum of several."""
     flags: tuple[str, ...] = ()
-    """`capped` if the search had to end it, and `looping` if it repeats itself."""
+    """`capped` if the search had to end it, and `looping` if it repeats itself. SLAM-ASR has more."""
     spans: tuple[Span, ...] = ()
     """One for each token, when timestamps are asked for."""
     confidence: float | None = None
