@@ -23,7 +23,7 @@ common overrides:
   data.unlabelled=PATH     audio with no text; teacher=MODEL labels it, or else the model in training does
   data.replay=PATH         audio on which a fine-tuned model must go on behaving as it did
   encoder=NAME             {encoder}; a hub name; or a saved model's folder
-  llm=NAME, projector=NAME for slam_asr: a hub name or folder; stack or conv
+  llm=NAME, projector=NAME for slam_asr: a hub name or folder; stack, conv, linear or qformer
   init_from=MODEL          start from a saved model's weights
   size=NAME                auto, tiny, small, medium, large
   tokenizer=NAME           {tokenizer}
