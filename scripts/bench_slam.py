@@ -66,9 +66,8 @@ def main() -> None:
     plan = Plan([corpus.seconds], arguments.seconds, seed=1)
     steps = sorted((plan.step(step).rows for step in range(plan.steps_per_epoch)), key=len)
     corpus = corpus.select(steps[len(steps) // 2])  # A step of typical clips.
-    recipe = compose_recipe(
-        ["recipe=slam_asr", f"encoder={arguments.encoder}", f"llm={arguments.llm}", "model.ctc_weight=0"]
-    )
+    parts = f"encoder={arguments.encoder}", f"llm={arguments.llm}"
+    recipe = compose_recipe(["recipe=slam_asr", *parts, "model.link=frames", "model.ctc_weight=0"])
     experiment = recipe.resolve(CorpusFacts())
     saved = fit_to_corpus(experiment, corpus)[0]
     model, clips, rows = saved.model.train(), Clips(corpus, InputFormat(16000)), range(len(corpus))

@@ -29,6 +29,7 @@ RECIPES = {
         *("model.predictor.kind=lstm", "model.predictor.dim=8", "model.joiner_dim=8"),
     ],
     "slam_asr": ["model.llm.lora.rank=1"],
+    "slam_with_head": ["model.llm.lora.rank=1"],
     "finetune_ctc": ["encoder.lora.rank=1"],
     "finetune_speech_llm": ["model.lora.rank=1"],
     "finetune_transducer": ["encoder.lora.rank=1", "encoder.top_layers=1"],

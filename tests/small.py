@@ -91,8 +91,8 @@ def run_arguments(folder, *overrides):
 
 
 def family_arguments(recipe, hub, folder, *overrides):
-    """As `run_arguments`, for any general recipe."""
-    arguments = run_arguments(folder, f"recipe={recipe}")
+    """As `run_arguments`, for any general recipe. `slam_with_head` is `slam_asr` on wav2vec2."""
+    arguments = run_arguments(folder, f"recipe={'slam_asr' if recipe == 'slam_with_head' else recipe}")
     if recipe.startswith("ctc_"):
         return [*arguments, *overrides]
     if recipe == "transducer":
@@ -106,6 +106,11 @@ def family_arguments(recipe, hub, folder, *overrides):
     parts = {
         "slam_asr": lambda: [
             f"encoder={hub('whisper')}",
+            f"llm={hub('llama')}",
+            "model.projector.hidden_dim=8",
+        ],
+        "slam_with_head": lambda: [
+            f"encoder={hub('wav2vec2-sure')}",
             f"llm={hub('llama')}",
             "model.projector.hidden_dim=8",
         ],

@@ -29,7 +29,10 @@ def test_every_command_succeeds(guide, harken_cli, hub, tmp_path, monkeypatch, s
     for program, *arguments in commands:
         if arguments[0] == "train":
             settings = dict(item.split("=", 1) for item in arguments if "=" in item)
-            small = family_arguments(settings["recipe"], hub, tmp_path / "unused")
+            family = "slam_with_head" if settings["recipe"] == "slam_asr" else settings["recipe"]
+            small = family_arguments(family, hub, tmp_path / "unused")
+            if "projector" in settings:
+                small.remove("model.projector.hidden_dim=8")
             own = ("data.", "run_dir=", *(f"{key}=" for key in settings))
             arguments += [item for item in small if not item.startswith(own)]
         outcome = harken_cli(*arguments)

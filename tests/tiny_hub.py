@@ -50,6 +50,15 @@ def _wav2vec2_ctc(folder):
     hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
 
 
+def _sure_wav2vec2(folder):
+    """Its head is as sure of itself as a trained one, and often writes blanks, so its search is quick."""
+    _wav2vec2_ctc(folder)
+    model = hf.Wav2Vec2ForCTC.from_pretrained(folder)
+    model.lm_head.weight.data *= 30
+    model.lm_head.bias.data[0] = 60
+    model.save_pretrained(folder)
+
+
 def _w2v_bert(folder):
     config = hf.Wav2Vec2BertConfig(**_TRANSFORMER, conv_depthwise_kernel_size=5, add_adapter=True)
     hf.Wav2Vec2BertModel(config).save_pretrained(folder)
@@ -186,6 +195,7 @@ def _gemma4(folder):
 
 _MAKERS = {
     "wav2vec2": _wav2vec2_ctc,
+    "wav2vec2-sure": _sure_wav2vec2,
     "mms": _wave(hf.Wav2Vec2Model, adapter_attn_dim=4, **_LAYER_NORM),
     "hubert": _wave(hf.HubertModel),
     "wavlm": _wave(hf.WavLMModel, **_LAYER_NORM),

@@ -78,8 +78,8 @@ def test_recipes_never_shows_a_published_figure_as_ours(harken_cli):
     listed = {row["name"]: row for row in json.loads(harken_cli("recipes", "--json").out)}
     assert {name for name, row in listed.items() if row["status"] == "general"} == GENERAL
     for name in listed.keys() - GENERAL:
-        assert listed[name]["status"] == ("measured" if name.startswith("an4") else "not run at full scale")
-        assert (listed[name]["measured"] is None) == name.startswith("librispeech")
+        assert listed[name]["status"] == ("measured" if listed[name]["measured"] else "not run at full scale")
+    assert not any(listed[name]["measured"] for name in listed if name.startswith("librispeech"))
     (line,) = (line for line in harken_cli("recipes").out.splitlines() if "librispeech960_slam_asr" in line)
     assert line.split(maxsplit=4)[1:] == ["2.28", "+", "0.3", "not run at full scale"]
 

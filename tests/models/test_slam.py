@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from small import babble
 from tiny_hub import batch_of, build
 
+from harken.decoding.beam import beam_search
 from harken.decoding.search import Search
 from harken.errors import HarkenError
 from harken.inference.recognizer import Recognizer
@@ -167,6 +169,35 @@ def test_every_projector_predicts_its_lengths_and_sees_no_padding(kind):
     check_projector(PROJECTORS.validate({"kind": kind}).build(6, 4), 6, 4, lengths=range(14))
 
 
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_q_former_gives_its_queries_for_each_window_or_for_the_clip(window):
+    settings = {"window": window, "num_queries": 2, "hidden_dim": 8, "num_heads": 2}
+    projector = PROJECTORS.validate({"kind": "qformer"} | settings).build(6, 4)
+    check_projector(projector, 6, 4, lengths=range(8))
+    assert projector.output_lengths(torch.tensor([0, 1, 7])).tolist() == [0, 2, 6 if window else 2]
+
+
+@pytest.mark.parametrize(
+    ("projector", "positions"), [({"kind": "linear"}, 9), ({"kind": "qformer", "hidden_dim": 8}, 12)]
+)
+@torch.no_grad()
+def test_the_splice_and_the_context_follow_the_projectors_own_lengths(hub, projector, positions):
+    model, tokenizer = slam(hub, "gpt2", projector=projector)
+    room = 128 - len(model.prompt.before) - len(model.prompt.after) - positions  # Of 49 frames.
+    assert model.reject_reason(16000, [7] * (room + 1)).reason == "beyond_context"
+    assert model(batch_of(model, tokenizer, [16000], ["~" * (room - 1)])).count == room + 1
+    inputs = random_inputs(model.encoder, [16000, 7000])
+    alone = [model.decode(inputs.select([row]))[0].tokens for row in range(2)]
+    assert [found.tokens for found in model.decode(inputs)] == alone
+
+
+def test_a_linear_projector_is_one_product_of_the_stacked_frames():
+    projector, frames = PROJECTORS.validate({"kind": "linear", "factor": 2}).build(3, 4), torch.randn(5, 3)
+    weight, bias = projector.parameters()
+    (found,) = projector(Padded.from_rows([frames])).rows()
+    torch.testing.assert_close(found, frames[:4].reshape(2, 6) @ weight.T + bias)
+
+
 def test_parts_that_cannot_work_are_refused(hub):
     with pytest.raises(HarkenError, match="encoder-decoder model"):
         slam(hub, "whisper")
@@ -202,6 +233,108 @@ def test_a_prompt_is_read_before_the_template_and_as_plain_text(hub, chat):
     assert model.prompt.end not in embedded[0]
     with pytest.raises(HarkenError, match="leaves no room"):
         model.decode(inputs, Search(prompt="~" * 3000))
+
+
+@torch.no_grad()
+def test_rows_with_different_prompts_are_searched_together_as_each_is_alone(hub):
+    model, _ = slam(hub)
+    inputs, prompts = random_inputs(model.encoder, [9000, 16000, 12000]), ["one two three", None, "a timer"]
+    together = model.search_with_prompts(inputs, model.complete(Search()), [None] * 3, prompts)
+    alone = [model.decode(inputs.select([row]), Search(prompt=prompts[row]))[0] for row in range(3)]
+    assert [found[0].tokens for found in together] == [found.tokens for found in alone]
+    assert together[0][0].score == pytest.approx(alone[0].score, abs=1e-4)
+    assert together[0][0].score != pytest.approx(model.decode(inputs)[0].score, abs=1e-4)
+
+
+@torch.no_grad()
+def test_a_rows_prompt_is_trained_on_as_it_is_decoded(hub):
+    model, tokenizer = slam(hub)
+    batch = batch_of(model, tokenizer, [9000], [""], prompts=["one <|endoftext|>"])
+    search = model.complete(Search(prompt=batch.prompts[0]))
+    scorer = model.outputs(batch.inputs, search, [None])["decoder"].start_scorer()
+    torch.testing.assert_close(model(batch).sum, -scorer.log_probs()[0, 0, model.prompt.end])
+
+
+def test_a_rows_prompt_is_held_against_the_context(hub):
+    model, _ = slam(hub, "gpt2")
+    room = 128 - len(model.prompt.before) - len(model.prompt.after) - 49 // 5 - 7
+    model.require_prompt("~" * (room - 1), 16000, 7)  # A line break follows it.
+    with pytest.raises(HarkenError, match=f"has {room + 1} tokens, .* room for {room}"):
+        model.require_prompt("~" * room, 16000, 7)
+
+
+def test_training_draws_templates_and_hot_words_by_each_rows_seed(hub):
+    settings = {"other_templates": ["Hear {audio} Text:"], "hotwords": {"share": 0.5, "most": 4}}
+    model, tokenizer = slam(hub, prompt=settings)
+    model.observe(SpeechFacts([5], 4.0, texts=["the " * 50 + "timer light minutes set turn"]))
+    drawn, around = [], model.prompter.around
+    model.prompter.around = lambda context: drawn.append(context) or around(context)
+    batch = batch_of(model, tokenizer, [2000] * 24, ["the timer"] * 24, seeds=range(24))
+    model.train()(batch)
+    lists = [[word.lower() for word in context.hotwords] for context in drawn if context.hotwords]
+    assert {context.template for context in drawn} == {0, 1}
+    assert 6 <= len(lists) <= 18
+    assert sum("timer" in words for words in lists) > len(lists) / 2
+    assert {word for words in lists for word in words} == {"timer", "light", "minutes", "set", "turn"}
+    assert max(map(len, lists)) <= 4
+    model(batch_of(model, tokenizer, [2000], ["the timer"], seeds=[0]))
+    assert drawn[-1] == drawn[0]
+    model.eval()(batch)
+    assert set(drawn[-24:]) == {(None, (), 0)}
+
+
+@torch.no_grad()
+def test_hot_words_are_listed_as_plain_text_by_a_model_that_learned_them(hub):
+    model, tokenizer = slam(hub, prompt={"hotwords": {"share": 0.5}})
+    inputs, embedded = random_inputs(model.encoder, [9000]), []
+    model.llm.network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: embedded.append(ids[0]))
+    search = model.complete(Search(hotwords=("timer", "<|endoftext|>")))
+    model.search(inputs, search, [None])
+    assert search.beam == 1
+    assert tokenizer.decode(embedded[0].tolist()) == "Words: timer, <|endoftext|> Speech:"
+    with pytest.raises(HarkenError, match="'hotwords' means nothing"):
+        slam(hub)[0].complete(Search(hotwords=("timer",)))
+
+
+@torch.no_grad()
+def test_a_repetition_penalty_writes_what_transformers_writes_with_it(hub):
+    import transformers
+
+    model, _ = slam(hub)
+    inputs, end = random_inputs(model.encoder, [16000]), model.prompt.end
+    (found,) = model.decode(inputs, Search(repetition_penalty=1.3))
+    # Its beam search penalises log-probabilities, and its greedy search would penalise logits.
+    steps = transformers.LogitNormalization(), transformers.RepetitionPenaltyLogitsProcessor(1.3)
+    plain = model.llm.network.generate(
+        inputs_embeds=embeddings_of(model, inputs.rows()[0])[None],
+        max_new_tokens=len(found.tokens),
+        pad_token_id=end,
+        logits_processor=[lambda ids, scores: steps[1](ids, steps[0](ids, scores))],
+    )
+    assert found.tokens == tuple(plain[0].tolist())
+    assert found.tokens != model.decode(inputs)[0].tokens
+
+
+@pytest.mark.parametrize("penalty", [-1.0, 0.0, 0.5, 3.0])
+def test_a_length_penalty_finds_the_best_text_by_brute_force(penalty):
+    table = torch.randn(4, 3, generator=torch.Generator().manual_seed(1)).log_softmax(-1)
+
+    class ByPosition:
+        step, width = 0, 1
+
+        def log_probs(self):
+            return table[self.step].expand(1, self.width, -1).clone()
+
+        def advance(self, choice):
+            self.step, self.width = self.step + 1, choice.tokens.shape[1]
+
+    def score(text):
+        return float(table[range(len(text) + 1), [*text, 2]].sum()) / (len(text) + 1) ** penalty
+
+    best = max((text for size in range(4) for text in itertools.product((0, 1), repeat=size)), key=score)
+    ((found,),) = beam_search(ByPosition(), [3], end=2, beam=30, length_penalty=penalty)
+    assert found.tokens == best
+    assert found.score == pytest.approx(score(best))
 
 
 def test_a_template_with_a_field_that_nothing_fills_is_refused(hub):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harken.errors import HarkenError
-from harken.text.tokenizers import TokenizerSpec, load_tokenizer, train_subwords
+from harken.text.tokenizers import PretrainedTokenizer, TokenizerSpec, load_tokenizer, train_subwords
 
 KINDS = ["character", "bpe", "unigram"]
 COMMANDS = ["turn left", "turn right", "don't turn", "b52 left", "hello right"] * 20
@@ -147,3 +147,12 @@ def test_a_wrong_vocabulary_is_refused(kind, pieces, tmp_path):
     (tmp_path / "vocabulary.json").write_text(json.dumps({"kind": kind, "pieces": pieces}))
     with pytest.raises(HarkenError, match=r"vocabulary\.json"):
         load_tokenizer(tmp_path)
+
+
+def test_a_pretrained_piece_keeps_the_space_that_its_tokenizer_drops_at_the_start_of_a_text():
+    import tokenizers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.Unigram([("▁a", 0.0), ("▁on", 0.0), ("e", 0.0)], unk_id=2))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    assert PretrainedTokenizer(inner.to_str()).pieces == [" a", " on", "e"]

@@ -27,6 +27,7 @@ FAMILIES = [
     "ctc_attention",
     "transducer",
     "slam_asr",
+    "slam_with_head",
     "finetune_ctc",
     "finetune_transducer",
     "finetune_whisper",
@@ -77,14 +78,16 @@ def test_a_row_whose_lattice_is_huge_is_tried_before_step_one_and_trains_alone()
     assert ["wordy"] in [batch.ids for batch in _worst_batches(prepared.loader, prepared.num_tokens, 1)]
 
 
+@pytest.mark.parametrize(("recipe", "more"), [("slam_asr", set()), ("slam_with_head", {"link", "llm"})])
 def test_a_projector_run_stores_no_base_weights_and_notices_any_change(
-    train_family, harken_cli, hub, tmp_path
+    train_family, harken_cli, hub, tmp_path, recipe, more
 ):
     llm, run = shutil.copytree(hub("llama"), tmp_path / "llm"), tmp_path / "run"
-    assert "llm" in train_family("slam_asr", f"llm={llm}").err.partition("loaded, frozen")[2]
+    assert "llm" in train_family(recipe, f"llm={llm}").err.partition("loaded, frozen")[2]
     weights = safetensors.torch.load_file(run / "model/model.safetensors")
     stored = {name.partition(".")[0] for name in [*weights, *final_weights(run)]}
-    assert stored == {"projector", "alignment", "cap", "frame_norm", "window_seconds"}
+    assert stored == {"projector", "alignment", "cap", "frame_norm", "window_seconds"} | more
+    assert all("lora_" in name for name in weights if name.startswith("llm"))
 
     shutil.copytree(run / "model", tmp_path / "renamed")
     weights["projector.first.bias"] = weights.pop("projector.input.bias")
@@ -95,7 +98,7 @@ def test_a_projector_run_stores_no_base_weights_and_notices_any_change(
     tiny_hub.save("llama", llm, seed=1)
     with pytest.raises(harken.HarkenError, match="not those that the model was trained with"):
         harken.load(run)
-    resumed = train_family("slam_asr", f"llm={llm}", "trainer.max_steps=6")
+    resumed = train_family(recipe, f"llm={llm}", "trainer.max_steps=6")
     assert (resumed.status, "frozen weights are not those" in resumed.err) == (2, True)
 
 

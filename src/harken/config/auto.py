@@ -1,6 +1,7 @@
 """What `auto` means. Each rule follows the training data, and never the clock or the hardware."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ RULES_KEYS = "auto", "pace"
 _SIZES_BY_HOURS = {"tiny": 12, "small": 60, "medium": 1000, "large": math.inf}
 _CLOSED_MOST_WORDS = 500
 _CLOSED_NOVELTY = 0.02
+_ENGLISH = re.compile(r"en(g|glish)?([-_ ]|$)", re.IGNORECASE)
+_LOANWORD_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class CorpusFacts:
     feature_rate: int = 100
     adapting: bool = False
     """Whether the model can write this corpus's text before any training."""
+    may_be_english: bool = True
+    """Whether no row names another language, and nearly every word keeps to English letters."""
 
     @classmethod
     @progress_bar("Counting words and characters", None)
@@ -54,6 +59,8 @@ class CorpusFacts:
         # By Good and Turing, the share of words seen once is the chance that the next word is a new one.
         novelty = sum(count == 1 for count in words.values()) / max(1, words.total())
         closed = len(words) <= _CLOSED_MOST_WORDS and novelty < _CLOSED_NOVELTY
+        num_foreign = sum(any(letter.isalpha() and not letter.isascii() for letter in word) for word in words)
+        names_another = any(name and not _ENGLISH.match(name) for name in corpus.languages)
         return cls(
             hours=float(corpus.seconds.sum()) / 3600,
             num_characters=len(characters | {" "}),
@@ -61,6 +68,7 @@ class CorpusFacts:
             top_word_rate=float(np.quantile(word_counts / corpus.seconds, 0.99)),
             feature_dim=corpus.feature_dim,
             feature_rate=max(1, round(float(np.median(corpus.num_samples / corpus.seconds)))),
+            may_be_english=not names_another and num_foreign <= _LOANWORD_SHARE * len(words),
         )
 
 

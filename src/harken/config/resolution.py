@@ -16,6 +16,7 @@ from harken.config.settings import Settings, is_overridden, lookup, merge
 from harken.errors import HarkenError, suggest
 from harken.files import expand_home
 from harken.inference.model_folder import describe, find_model_folder
+from harken.models.slam import head_pieces_of
 from harken.registry import load_plugins
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,10 @@ class Recipe:
             settings["size"] = auto.size(facts)
         settings = _share_source(_inherit_from_saved_model(settings, self.overridden))
         settings = _settle_default_size(settings, self.overridden)
+        settings = _keep_published_slam(_prefer_english_encoder(settings, facts))
         settings = _suit_pretrained_encoder(_with_size(settings), self.overridden)
         settings = auto.fill(settings, facts)
-        for key in ("baseline", "sizes", "pretrained_lr_factor", *auto.RULES_KEYS):
+        for key in ("baseline", "sizes", "pretrained_lr_factor", "english_encoder", *auto.RULES_KEYS):
             settings.pop(key, None)
         return Experiment.parse(settings)
 
@@ -99,6 +101,26 @@ def _settle_default_size(settings: Settings, overridden: Collection[str]) -> Set
     return settings
 
 
+def _prefer_english_encoder(settings: Settings, facts: CorpusFacts) -> Settings:
+    """It takes the place of the size's, unless a setting names an encoder or was meant for the size's."""
+    source, encoder = settings.get("english_encoder"), settings.get("encoder") or {}
+    if source and facts.may_be_english and not any(map(encoder.get, ("source", "revision", "window"))):
+        return merge(settings, {"encoder": {"source": source}})
+    return settings
+
+
+def _keep_published_slam(settings: Settings) -> Settings:
+    """No first stage and no CTC loss ask for SLAM-ASR as it was published, whatever the encoder has."""
+    schedule = settings.get("schedule") or {}
+    steps = schedule.get("first_stage_steps")
+    has_first_stage = schedule.get("first_stage_share") if steps is None else steps
+    if lookup(settings, "model.link") == "auto" and not (
+        has_first_stage or lookup(settings, "model.ctc_weight")
+    ):
+        return merge(settings, {"model": {"link": "frames"}})
+    return settings
+
+
 def _share_source(settings: Settings) -> Settings:
     """A speech LLM is one model, so naming either its encoder or its LLM names both."""
     if lookup(settings, "model.kind") != "speech_llm" or lookup(settings, "encoder.kind") != "pretrained":
@@ -134,6 +156,7 @@ def _inherit_from_saved_model(settings: Settings, overridden: Collection[str]) -
         given = {key: value for key, value in settings["encoder"].items() if key not in ("kind", "source")}
         saved = describe(source)[0].encoder.model_dump(mode="json") | {"frozen": False}
         settings |= {"encoder": _inherit(given, saved, "encoder", overridden), "encoder_from": source}
+        settings = _with_saved_head(settings, source)
     if not (name := settings.get("init_from")):
         return settings
     encoder, model = (part.model_dump(mode="json") for _, part in describe(str(name))[0])
@@ -148,6 +171,7 @@ def _inherit_from_saved_model(settings: Settings, overridden: Collection[str]) -
             settings = merge(settings, {"schedule": {"first_stage_share": 0}})  # No weight can be new.
     else:
         encoder["frozen"] = False
+        settings = _with_saved_head(settings, str(name))
     settings["encoder"] = _inherit(settings["encoder"], encoder, "encoder", overridden)
     recipes_own = settings.get("tokenizer") in (
         {"kind": "auto"},
@@ -156,6 +180,14 @@ def _inherit_from_saved_model(settings: Settings, overridden: Collection[str]) -
     )
     chosen = any(is_overridden(key, overridden) for key in ("tokenizer", "model.head"))
     return {"keep_vocabulary": recipes_own and not chosen} | settings
+
+
+def _with_saved_head(settings: Settings, name: str) -> Settings:
+    """SLAM-ASR reads the CTC head that goes with its encoder."""
+    if lookup(settings, "model.kind") != "slam" or "head_pieces" in settings["model"]:
+        return settings
+    pieces = head_pieces_of(*describe(name)) if find_model_folder(name) else None
+    return merge(settings, {"model": {"head_pieces": pieces}})
 
 
 def _inherit(

@@ -43,7 +43,7 @@ class Alternative:
 class Transcription:
     text: str
     flags: tuple[str, ...]
-    """`capped` if the search had to end the text, and `looping` if it repeats itself."""
+    """`capped` if the search had to end the text, and `looping` if it repeats itself. SLAM-ASR has more."""
     nbest: tuple[Alternative, ...]
     """Best first, so it starts with `text`."""
     words: tuple[Word, ...]

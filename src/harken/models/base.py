@@ -61,6 +61,10 @@ class SpeechFacts:
     longest_seconds: float = WINDOW_SECONDS
     languages: Languages = (None,)
     """Those that the rows name, with None if some name none."""
+    texts: Iterable[str] = ()
+    """A sample of the normalised transcripts. It can be read once."""
+    examples: Iterable[tuple[Tensor, str]] = ()
+    """Some clips with their normalised transcripts, each decoded when it is asked for."""
 
 
 class Model(nn.Module, ABC):
@@ -75,6 +79,8 @@ class Model(nn.Module, ABC):
     """Whether `search` needs nothing but `ctc_log_probs`, which can be joined across windows."""
     reads_timelines = False
     """Whether `forward` uses a batch's `timelines`."""
+    starts_close = False
+    """Whether, though some weights are new, it needs only the short run of a model that adapts."""
     in_first_stage = False
     """Set by the trainer, for a model whose spec `has_first_stage`."""
 

@@ -1,12 +1,10 @@
-"""Any causal LM from transformers, driven by embeddings: its prompt, its forward pass and its scorer."""
+"""Any causal LM from transformers, driven by embeddings: its forward pass and its scorer."""
 
 import inspect
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
@@ -16,61 +14,6 @@ from harken.errors import HarkenError
 from harken.pretrained.lora import Lora, recompute_activations
 from harken.pretrained.source import Pretrained
 from harken.sequences import Padded, to_device
-from harken.spec import Spec
-
-AUDIO = "{audio}"
-
-
-class PromptTokens(Spec):
-    """Those around the audio. They are worked out once, saved, and used in training and decoding alike."""
-
-    before: tuple[NonNegativeInt, ...]
-    after: tuple[NonNegativeInt, ...]
-    end: NonNegativeInt
-    """Closes the transcript."""
-
-
-class PromptSpec(Spec):
-    template: str = f"Speech:{AUDIO}\nTranscript:"
-    chat: bool = False
-    """Whether the template is a user's turn in the LLM's chat template."""
-
-    @field_validator("template")
-    @classmethod
-    def _holds_the_audio(cls, template: str) -> str:
-        if template.count(AUDIO) != 1:
-            raise ValueError(f"{template!r} must hold {AUDIO} once, where the speech goes.")
-        return template
-
-    def tokens(self, tokenizer: Any) -> PromptTokens:
-        """`tokenizer` is the LLM's, from transformers."""
-        if other := re.search(r"\{\s*\w*\s*\}", self.template.replace(AUDIO, "")):
-            raise HarkenError(
-                f"Only {AUDIO} can be filled in model.prompt.template, and not {other[0]}. "
-                "Write the text out. To decode with an instruction, use --prompt."
-            )
-        if tokenizer.eos_token_id is None:
-            raise HarkenError(f"{tokenizer.name_or_path} has no token to end a text with. Name another LLM.")
-        before, after = self._text(tokenizer).split(AUDIO)
-        # A chat template writes its own start token. Otherwise the tokenizer says whether there is one.
-        starts = not self.chat and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        start = [tokenizer.bos_token_id] if starts else []
-        before_ids = start + tokenizer.encode(before, add_special_tokens=False)
-        # A transcript's first token brings its own space.
-        after_ids = tokenizer.encode(after.rstrip(" "), add_special_tokens=False)
-        if not (before_ids or after_ids):
-            raise HarkenError(f"model.prompt.template={self.template!r} has no text. Add some after {AUDIO}.")
-        return PromptTokens(before=before_ids, after=after_ids, end=tokenizer.eos_token_id)
-
-    def _text(self, tokenizer: Any) -> str:
-        if not self.chat:
-            return self.template
-        if not tokenizer.chat_template:
-            raise HarkenError(f"{tokenizer.name_or_path} has no chat template. Set model.prompt.chat=false.")
-        turn = [{"role": "user", "content": self.template}]
-        return tokenizer.apply_chat_template(
-            turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
 
 
 class LlmSpec(Pretrained):

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _EXAMPLE = '{"id": "a1", "reference": "good day", "hypothesis": "good bay"}'
 _MOST_FAULTS = 5
-_FLAGS = "capped", "looping", "missing"
+_FLAGS = "capped", "looping", "incomplete", "invented", "replaced", "missing"
 # Where a row has several names for one text, the earliest here wins.
 _TEXT_NAMES = {
     "reference": "reference references reference_text ref ref_text ground_truth truth gold target",
@@ -48,7 +48,7 @@ class Transcript:
     hypothesis: str
     speaker: str | None = None
     flags: tuple[str, ...] = ()
-    """What the search noticed: `capped`, `looping`; or `missing`, if there is no hypothesis."""
+    """What the search noticed, such as `capped` or `looping`; or `missing`, if there is no hypothesis."""
     language: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The row's other fields."""

@@ -227,7 +227,10 @@ class PretrainedTokenizer(Tokenizer):
 
     @cached_property
     def pieces(self) -> list[str]:  # type: ignore[override]
-        return self._inner.decode_batch([[index] for index in range(self.vocab_size)])
+        """Each as it reads after a word, since some tokenizers drop the space that starts a text."""
+        word = self._ids("a")
+        texts = self._inner.decode_batch([word, *([*word, index] for index in range(self.vocab_size))])
+        return [text.removeprefix(texts[0]) for text in texts[1:]]
 
     @property
     def vocab_size(self) -> int:

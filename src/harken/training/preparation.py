@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -41,6 +42,7 @@ from harken.training.warm_start import inherit_tokenizer, inherit_weights, requi
 log = logging.getLogger(__name__)
 
 _CALIBRATION_CLIPS = 1000
+_SAMPLED_TEXTS, _EXAMPLE_CLIPS = 20_000, 12
 _HEAD_START_SECONDS = 30  # For the first rank, whose notices are the ones that reach the log.
 _SAFE_DEVICE_SECONDS = 100.0  # Where running out of memory cannot be survived: on a CPU, and under FSDP.
 
@@ -178,14 +180,14 @@ def prepare(
     ]
     heard = [(loader, Screening({}, num_tokens, screening.token_ids))]
     heard += [(stream.loader, stream.screening) for stream in others if stream.name == "replay"]
-    model.observe(_speech_facts(heard, corpus.languages))
+    model.observe(_speech_facts(heard, corpus.languages, experiment.data.normalizer))
     _require_languages(saved, experiment, corpus, *sets.dev.values(), *sets.test.values())
     _require_prompts(saved, corpus.select(usable), min(experiment.augment.speeds), num_tokens)
     for scored in (*sets.dev.values(), *sets.test.values()):
         _require_prompts(saved, scored)
     for stream in others:
         model.require_languages(stream.loader.clips.corpus.languages)
-    model.encoder.calibrate(_sample(loader.clips))
+    model.encoder.calibrate(clip for _, clip in _sample(loader.clips, _CALIBRATION_CLIPS))
     dev = {name: Clips(part, wanted, cache) for name, part in sets.dev.items()}
     if shards and shards.num_windows > 1:
         for clips in dev.values():
@@ -216,19 +218,25 @@ def _faithful_encoder(replay: Corpus, saved: SavedModel) -> TextEncoder:
     )
 
 
-def _speech_facts(heard: Sequence[tuple[StepLoader, Screening]], languages: Languages) -> SpeechFacts:
+def _speech_facts(
+    heard: Sequence[tuple[StepLoader, Screening]], languages: Languages, normalize: Callable[[str], str]
+) -> SpeechFacts:
     seconds = [loader.clips.corpus.seconds for loader, _ in heard]
     rates = [
         np.quantile(found.num_tokens / own, 0.999) for (_, found), own in zip(heard, seconds, strict=True)
     ]
     token_ids = sorted({token for _, found in heard for token in found.token_ids})
-    return SpeechFacts(token_ids, float(max(rates)), float(max(map(np.max, seconds))), languages)
+    clips, longest = heard[0][0].clips, float(max(map(np.max, seconds)))
+    rows = np.arange(0, len(clips.corpus), math.ceil(len(clips.corpus) / _SAMPLED_TEXTS))
+    texts = map(normalize, clips.corpus.select(rows).texts())
+    examples = ((clip, normalize(clips.corpus[row].text)) for row, clip in _sample(clips, _EXAMPLE_CLIPS))
+    return SpeechFacts(token_ids, float(max(rates)), longest, languages, texts, examples)
 
 
-def _sample(clips: Clips) -> Iterator[torch.Tensor]:
-    for row in range(0, len(clips.corpus), max(1, len(clips.corpus) // _CALIBRATION_CLIPS)):
+def _sample(clips: Clips, count: int) -> Iterator[tuple[int, torch.Tensor]]:
+    for row in range(0, len(clips.corpus), max(1, len(clips.corpus) // count)):
         with suppress(AudioError):  # Training will meet it too, and records it then.
-            yield torch.from_numpy(clips.read(row))
+            yield row, torch.from_numpy(clips.read(row))
 
 
 def _require_languages(saved: SavedModel, experiment: Experiment, train: Corpus, *scored: Corpus) -> None:

@@ -36,7 +36,7 @@ from harken.training.preparation import prepare, restore_untouched
 from harken.training.runs.checkpoints import AtomicCheckpointIO
 from harken.training.runs.folder import RunFolder
 from harken.training.runs.results import Run, write_results
-from harken.training.warm_start import is_all_loaded
+from harken.training.warm_start import is_adapting
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def train(recipe: Recipe, callbacks: Sequence[Callback], loggers: Sequence[Logge
         # The tokenizer, the model and the plan, from which the run's length follows.
         prepared = prepare(asked, sets, folder, corpora.streams, writes=leads)
         stack.callback(prepared.loader.clips.cache.close)
-        facts = replace(facts, adapting=is_all_loaded(prepared.saved.model))
+        facts = replace(facts, adapting=is_adapting(prepared.saved.model))
         first_stage = folder.recall("first_stage_steps")
         experiment = recipe.fix_length(asked, facts, prepared.steps_per_epoch, first_stage)
 
@@ -198,7 +198,7 @@ def build(recipe: Recipe) -> tuple[SpeechModule, SpeechData]:
         facts = corpora.facts(draft.data.normalizer)
         asked = recipe.resolve(facts).pinned(None)
         prepared = prepare(asked, corpora.sets, None, corpora.streams)
-        facts = replace(facts, adapting=is_all_loaded(prepared.saved.model))
+        facts = replace(facts, adapting=is_adapting(prepared.saved.model))
         experiment = recipe.fix_length(asked, facts, prepared.steps_per_epoch)
         log.info(describe_model(experiment, prepared.saved))
     module, data = SpeechModule(experiment, prepared), SpeechData(prepared, asked.data.num_workers)

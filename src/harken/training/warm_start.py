@@ -9,6 +9,8 @@ from harken.config.experiment import Experiment
 from harken.data.corpus import Corpus
 from harken.errors import HarkenError
 from harken.inference.model_folder import SavedModel, describe, find_model_folder, read_weights
+from harken.models import Model
+from harken.models.slam import SlamSpec
 from harken.models.vocabulary import keep_or_extend, keep_or_replace
 from harken.nn.weights import copy_rows, fingerprint, is_adapter, origin, overwrite, plain_name, shared_rows
 from harken.text.tokenizers import (
@@ -48,6 +50,8 @@ def inherit_weights(experiment: Experiment, new: SavedModel) -> None:
         _copy(folder, new, f"init_from={experiment.init_from}", prefix="")
     if folder := experiment.encoder_from and find_model_folder(experiment.encoder_from):
         _copy(folder, new, f"encoder={experiment.encoder_from}", prefix="encoder.")
+        if isinstance(spec := experiment.model, SlamSpec) and spec.uses_head and spec.head_pieces:
+            _copy(folder, new, f"encoder={experiment.encoder_from}", prefix="head.")
 
 
 def _copy(folder: Path, new: SavedModel, place: str, prefix: str) -> None:
@@ -92,6 +96,10 @@ def _beside(tokenizer: Tokenizer, weight: Tensor) -> tuple[int, ...]:
 def is_all_loaded(model: nn.Module) -> bool:
     """Whether the model can be expected to write text before any training. New adapters change nothing."""
     return all(origin(weight) != "new" or is_adapter(name) for name, weight in model.named_parameters())
+
+
+def is_adapting(model: Model) -> bool:
+    return model.starts_close or is_all_loaded(model)
 
 
 def require_no_frozen_noise(model: nn.Module) -> None:

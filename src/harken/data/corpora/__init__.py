@@ -39,6 +39,7 @@ LIBRISPEECH = {
 }
 _SCORED = "dev-clean", "dev-other", "test-clean", "test-other"
 LIBRISPEECH_PARTS = {
+    "librispeech5": ("train-clean-5", "test-clean"),
     "librispeech100": ("train-clean-100", *_SCORED),
     "librispeech960": ("train-clean-100", "train-clean-360", "train-other-500", *_SCORED),
     "mini_librispeech": tuple(_MD5),
