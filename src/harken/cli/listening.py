@@ -70,7 +70,7 @@ def _blocks() -> Iterator[tuple[int, np.ndarray]]:
 
     rate = None
     try:
-        with av.open(_Pipe(), container_options=_OPTIONS, metadata_errors="ignore") as container:
+        with av.open(_Pipe(), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
             floats = av.AudioResampler("fltp")
             for frame in container.decode(audio=0):
                 rate = frame.sample_rate

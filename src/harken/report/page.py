@@ -191,7 +191,7 @@ def _by_band(values: Sequence[str], differences: Sequence[Difference]) -> list[G
     for band in np.unique(bands):
         inside = numbers[bands == band]
         name = f"{inside.min():g} to {inside.max():g}" if band < len(edges) else ""
-        named += [(name, differences[row]) for row in np.flatnonzero(bands == band)]
+        named += [(name, differences[row]) for row in np.flatnonzero(bands == band).tolist()]
     return _groups(named)
 
 

@@ -172,7 +172,9 @@ def _texts(
         found = saved.model.decode(Padded.from_rows(clips), recognizer.search)
         return [saved.tokenizer.decode(hypothesis.tokens) for hypothesis in found]
     streams = [recognizer.listen(rate, pause_seconds=1e6) for _ in clips]
-    return [live.feed(clip) and live.finish().text for live, clip in zip(streams, clips, strict=True)]
+    for live, clip in zip(streams, clips, strict=True):
+        live.feed(clip)
+    return [live.finish().text for live in streams]
 
 
 def _run_example(folder: Path, clips: list[Tensor], rate: int) -> list[str]:
@@ -181,7 +183,7 @@ def _run_example(folder: Path, clips: list[Tensor], rate: int) -> list[str]:
         files = [Path(scratch, f"{number}.wav") for number in range(len(clips))]
         for file, clip in zip(files, clips, strict=True):
             soundfile.write(file, clip.numpy(), rate, "FLOAT")
-        command = [sys.executable, "-X", "utf8", folder / "example.py", *files]
+        command = [sys.executable, "-X", "utf8", str(folder / "example.py"), *map(str, files)]
         process = subprocess.run(
             command, capture_output=True, encoding="utf-8", errors="replace", check=False
         )

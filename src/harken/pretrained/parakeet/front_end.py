@@ -58,7 +58,7 @@ def _by_band(features: Padded) -> Padded:
 
 
 class CentredSubsampler(Subsampler):
-    """Each strided convolution reads a zero beyond either end of a row.
+    """Each strided convolution reads a zero beyond either end of a row, so no other frame can be given.
 
     So a row starts `factor - 1` frames late, and whatever a stage makes outside a row is set to zero.
     """
@@ -66,10 +66,10 @@ class CentredSubsampler(Subsampler):
     def output_lengths(self, num_frames: Tensor) -> Tensor:
         return (num_frames + self.factor - 1) // self.factor
 
-    def forward(self, features: Padded) -> Packed:
+    def forward(self, features: Padded) -> Packed:  # type: ignore[override]
         lengths, factor = self.output_lengths(features.lengths), self.factor
         # Each row keeps one output's worth of frames beyond its own, which parts it from the next.
-        slots = Padded(self._extend(features), (lengths + 1) * factor)
+        slots = Padded(self._with_margins(features), (lengths + 1) * factor)
         strip, own = slots.pack().data, slots.with_data(self._own(features)).pack().data
         spare = factor * fast.common_length(len(strip) // factor + 1, strip.device) - len(strip)
         strip, own = functional.pad(strip, (0, 0, 0, 0, 0, spare)), functional.pad(own, (0, spare))
@@ -85,8 +85,8 @@ class CentredSubsampler(Subsampler):
         kept = to_device(torch.arange(len(rows_before)) + rows_before, strip.device)
         return Packed(self.projection(torch.cat(parts)).index_select(0, kept), lengths)
 
-    def forward_padded(self, features: Padded) -> Padded:
-        images, valid = self._extend(features), self._own(features)
+    def forward_padded(self, features: Padded) -> Padded:  # type: ignore[override]
+        images, valid = self._with_margins(features), self._own(features)
         for stage in self._stages():
             valid = valid[:, 1:-1:2]
             images = convolve(images, stage).where(valid[..., None], 0).unflatten(2, (-1, self._channels))
@@ -101,9 +101,9 @@ class CentredSubsampler(Subsampler):
         ends = [place for place, layer in enumerate(self.convolutions, 1) if isinstance(layer, nn.ReLU)]
         return [self.convolutions[start:end] for start, end in pairwise([0, *ends])]
 
-    def _extend(self, features: Padded) -> Tensor:
+    def _with_margins(self, features: Padded) -> Tensor:
         return functional.pad(features.grid(), (0, 0, self.factor - 1, self.factor))[..., None]
 
     def _own(self, features: Padded) -> Tensor:
-        """True where `_extend` has a row's own frames."""
+        """True where `_with_margins` has a row's own frames."""
         return functional.pad(features.mask, (self.factor - 1, self.factor))
