@@ -7,6 +7,8 @@ train: setup
 	$(BIN)/python train.py recipe=ctc_conformer
 
 test: setup
+	@# Many tests start a process, and each would compile the source again where bytecode is not written.
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup

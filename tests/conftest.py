@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from small import REPOSITORY, family_arguments, run_arguments
 from harken.cli.main import main
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests of downloads have processes and a server of their own.
+
+gc.set_threshold(100_000)  # Searching the modules of torch and transformers took a twelfth of the time.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 
+import numpy as np
 import pytest
 import soundfile
 from small import REPOSITORY, babble, demo_rows, family_arguments
@@ -17,13 +18,30 @@ def write_inputs(folder):
             rows = [(row["audio_filepath"], row["text"], row["speaker"]) for row in demo_rows(count, split)]
             csv.writer(file).writerows([("path", "text", "speaker"), *rows])
     soundfile.write(folder / "call.wav", babble(3), 16000)
+    for name in ("talks/april", "talks/may", "talks/june", "raw/march", "july"):
+        write_talk(folder / name, demo_rows(4))
+
+
+def write_talk(path, rows):
+    """The clips, a second apart, with subtitles."""
+    path.parent.mkdir(exist_ok=True)
+    parts, cues = [], ["WEBVTT"]
+    for row in rows:
+        clip, rate = soundfile.read(row["audio_filepath"])
+        start = sum(map(len, parts)) / rate
+        cues.append(f"00:{start:06.3f} --> 00:{start + len(clip) / rate:06.3f}\n{row['text']}")
+        parts += [clip, np.zeros(rate)]
+    soundfile.write(path.with_suffix(".wav"), np.concatenate(parts), rate)
+    if path.parent.name == "talks":
+        path.with_suffix(".vtt").write_text("\n\n".join(cues))
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
-def test_every_command_succeeds(guide, harken_cli, hub, tmp_path, monkeypatch, sweeps_in_process):
+def test_every_command_succeeds(guide, harken_cli, hub, trained, tmp_path, monkeypatch, sweeps_in_process):
     write_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```sh\n(.*?)```", guide.read_text(), re.DOTALL)
+    text = guide.read_text().replace("\\\n", "").replace("$MODEL", str(trained))
+    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
     commands = [shlex.split(line) for block in blocks for line in block.splitlines()]
     assert len(commands) >= 4
     for program, *arguments in commands:
@@ -33,6 +51,8 @@ def test_every_command_succeeds(guide, harken_cli, hub, tmp_path, monkeypatch, s
             small = family_arguments(family, hub, tmp_path / "unused")
             if "projector" in settings:
                 small.remove("model.projector.hidden_dim=8")
+            if "teacher" in settings:
+                arguments.append("data.min_confidence=0")
             own = ("data.", "run_dir=", *(f"{key}=" for key in settings))
             arguments += [item for item in small if not item.startswith(own)]
         outcome = harken_cli(*arguments)

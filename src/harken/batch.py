@@ -2,25 +2,17 @@
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 
 from harken.sequences import Padded
+from harken.text.timeline import Timeline
 
 Languages = Sequence[str | None]
 """What each utterance's row says about its language."""
 Prompts = Sequence[str | None]
 """The context that each utterance's row gives, such as names or the sentence before."""
-
-
-class Timeline(NamedTuple):
-    """An utterance as a stretch of a longer recording."""
-
-    phrases: Sequence[tuple[float, float, Sequence[int]]]
-    """The targets, in parts. Each has its start and end, as shares of the clip, so at any speed."""
-    before: Sequence[int]
-    """The tokens of what was said just before the clip."""
 
 
 class Augmentation(Protocol):

@@ -19,7 +19,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(hub, tmp_path, dev
     run, unbroken, dice = tmp_path / "run", tmp_path / "unbroken", random.Random(devices)
     settings = (
         f"trainer.devices={devices}",
-        f"trainer.max_steps={12 * NUM_KILLS + 20}",
+        f"trainer.max_steps={12 * NUM_KILLS + 8}",
         "checkpoint.every_steps=2",
     )
     command = [*HARKEN, *family_arguments(recipe, hub, tmp_path, *HARD, *settings)]

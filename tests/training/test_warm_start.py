@@ -118,6 +118,10 @@ def test_an_encoder_with_adapters_is_frozen_unless_lora_is_asked_for(train_famil
     train_family("finetune_ctc", "encoder.lora=true")
     for settings, state in (([], "loaded, frozen"), (["encoder.lora=true"], "loaded, trained")):
         outcome = train_family(
-            "slam_asr", f"encoder={tmp_path / 'run'}", f"run_dir={tmp_path / state}", *settings
+            "slam_asr",
+            f"encoder={tmp_path / 'run'}",
+            f"run_dir={tmp_path / state}",
+            "model.link=frames",
+            *settings,
         )
         assert next(line for line in outcome.err.splitlines() if "encoder LoRA" in line).endswith(state)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from harken.batch import Timeline
 from harken.data.utterance import Utterance
+from harken.text.timeline import Timeline
 from harken.text.writing import join_texts
 
 

@@ -13,7 +13,7 @@ import torch
 from harken.audio import remote_cache
 from harken.audio.reading import AudioError
 from harken.audio.source import Source
-from harken.batch import Batch, Timeline
+from harken.batch import Batch
 from harken.data import timelines
 from harken.data.loading.augmentation import Augmenter, DeviceAugmentation, Surroundings
 from harken.data.loading.clips import Clips
@@ -22,6 +22,7 @@ from harken.data.loading.shards import fetch, fetch_soon
 from harken.data.loading.speed import length_at
 from harken.data.utterance import Problem, Utterance
 from harken.sequences import Padded
+from harken.text.timeline import Timeline
 
 _MAX_THREADS = 8  # Each may hold a long recording, or a row group of Parquet.
 _MOST_STEPS_AHEAD = 500
