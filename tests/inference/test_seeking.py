@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from tones import FRAME, PIECES, reader
 
+from harken.decoding.search import Hypothesis, Span
 from harken.inference.recognizer import Recognizer
+from harken.inference.seeking import Passage
 
 
 def speech(num_words):
@@ -109,3 +111,10 @@ def test_the_batch_size_does_not_change_the_result(monkeypatch):
     recognizer, samples = decoder(monkeypatch, stops_early), speech(200)[0]
     alone, together = (recognizer.transcribe(samples, sample_rate=16000, batch_seconds=s) for s in (1, 120))
     assert alone == together
+
+
+def test_a_passage_of_precomputed_features_is_cut_after_a_word():
+    passage = Passage(np.ones((900, 3), np.float32), 100, 400, 0.04, [" a"])
+    window = passage.rest[:400]
+    passage.take(window, [Hypothesis((0, 0), 0.0, spans=(Span(0, 40, 1.0), Span(45, 90, 1.0)))])
+    assert len(passage.rest) == 900 - 4 * 90

@@ -2,7 +2,7 @@
 
 import harken
 from harken.decoding.search import Hypothesis, Span
-from harken.inference.captions import split_at_gaps
+from harken.inference.captions import cues, split_at_gaps
 from harken.inference.transcription import Chunk, Word, assemble
 from harken.text.tokenizers import CharacterTokenizer
 
@@ -33,3 +33,9 @@ def test_too_long_a_cue_is_cut_where_a_sentence_ends():
     texts = ["one", "two", "three", "four.", "five,", "six", "seven", "eight"]
     words = [Word(text, n, n + 0.9, 1.0) for n, text in enumerate(texts)]
     assert split_at_gaps(words, 6, 84, 1) == [slice(0, 4), slice(4, 8)]
+
+
+def test_a_cue_does_not_linger_beyond_six_seconds():
+    found = Hypothesis((0, 1, 0), 0.0, spans=(Span(0, 30, 1.0), Span(30, 31, 1.0), Span(31, 59, 1.0)))
+    result = assemble([Chunk(10.0, [found])], CharacterTokenizer("a "), 0.1, 1)
+    assert [(cue.start, cue.end) for cue in cues(result)] == [(0, 6)]

@@ -215,3 +215,4 @@ def test_an_unsure_text_is_dropped_only_where_whisper_hears_no_speech(hub):
     assert recognizer.transcribe(babble(1), sample_rate=16000)[0].text
     logits[0, 7] = 20
     assert recognizer.transcribe(babble(1), sample_rate=16000)[0].text == ""
+    assert recognizer.transcribe(babble(1), sample_rate=16000, length_penalty=3)[0].text == ""

@@ -58,6 +58,7 @@ def cues(result: Transcription) -> list[Segment]:
     found, parts = [], split_at_gaps(words, _CUE_SECONDS, _CUE_CHARACTERS, _CUE_PAUSE)
     for part, text in zip(parts, cut_text(result.text, words, parts), strict=True):
         limit = words[part.stop].start if part.stop < len(words) else result.segments[-1].end
+        limit = min(limit, words[part][0].start + _CUE_SECONDS)
         end = max(words[part][-1].end, min(words[part][-1].end + _LINGER_SECONDS, limit))
         found.append(Segment(text, words[part][0].start, end))
     return found

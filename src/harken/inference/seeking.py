@@ -108,5 +108,5 @@ class Passage:
         size = self._frame_length
         if (count := min(stop - start, round(_REACH_SECONDS * self._rate)) // size) < 1:
             return start
-        energy = np.square(window[start : start + count * size]).reshape(count, size).sum(1)
+        energy = np.square(window[start : start + count * size]).reshape(count, -1).sum(1)
         return start + size * int(energy.argmin())

@@ -1,6 +1,7 @@
 """OpenAI's Whisper, whole. Each row is the start tokens, a transcript and an end token, for one window."""
 
 import logging
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _NOT_WHISPER = "A Whisper decoder needs its own encoder. Name one, as in encoder=openai/whisper-small."
 _TOKENS_PER_SECOND = 15.0  # All that Whisper's positions allow in a full window.
-_UNSURE_SCORE, _NO_SPEECH_PROBABILITY = -1.0, 0.6  # OpenAI's test for a window with no speech.
+_UNSURE, _NO_SPEECH_PROBABILITY = math.exp(-1), 0.6  # OpenAI's test for a window with no speech.
 _NO_SPEECH_NAMES = "<|nospeech|>", "<|nocaptions|>"
 _AS_DECODED: dict[str, Any] = {"join": False, "timestamp_share": 0.0, "prompt_share": 0.0}
 
@@ -221,7 +222,7 @@ class WhisperModel(Model):
             audible, lists, inputs.rows(), outputs["frames"].rows(), outputs["languages"], strict=True
         )
         for row, (best, *others), clip, frames, name in heard:
-            if best.score < _UNSURE_SCORE and self._hears_no_speech(frames):
+            if (best.confidence or 0) < _UNSURE and self._hears_no_speech(frames):
                 best, others = Hypothesis((), 0.0), []
             if search.timestamps and best.tokens:
                 start = self._start(name, search.task or self.spec.task)
