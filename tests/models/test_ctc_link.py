@@ -389,3 +389,40 @@ def test_a_run_takes_a_saved_models_head_with_its_encoder(hub, trained, tmp_path
     assert model.link
     assert model.head.pieces == source.head.pieces
     torch.testing.assert_close(model.head.weight, source.head.weight, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("said", "starts"),
+    [("да нет да", [0, 0.12, 0.28]), ("東京都", [0, 0.04, 0.08])],
+    ids=["spaced", "unspaced"],
+)
+@torch.no_grad()
+def test_words_that_the_llm_spells_in_bytes_get_their_own_times(hub, monkeypatch, said, starts):
+    model, tokenizer = linked(hub, ctc_check="flag")
+    letters = dict(zip(dict.fromkeys(f" {said}"), LETTERS, strict=False))
+    model.head.pieces = [*letters, *LETTERS[len(letters) :]]
+    make_it_write(model, tokenizer.encode(said), monkeypatch)
+    clip = spoken("".join(map(letters.get, said)) + " " * 9)
+    found = model.decode(Padded.from_rows([clip]), Search(timestamps=True))
+    assert [word.start for word in assemble([Chunk(1.0, found)], tokenizer, 0.02, 1).words] == starts
+
+
+def test_a_number_in_digits_lasts_as_long_as_its_words():
+    heard = Heard.of(spoken("call seven three eight back").log_softmax(-1).numpy(), LETTERS)
+    assert [span[:2] for span in heard.spans(["call", " 738", " back"])] == [(0, 7), (10, 43), (46, 53)]
+
+
+def test_a_row_that_the_model_labelled_with_other_tokens_adds_nothing_to_the_projectors_loss(hub):
+    model, tokenizer = linked(hub, ctc_weight=1)
+    model.observe(SpeechFacts(sorted(tokenizer.encode("q")), 4.0))
+    known = batch_saying(tokenizer, ["q"])
+    mixed = batch_saying(tokenizer, ["q", "b", "one"])
+    known.inputs, mixed.inputs = (Padded.from_rows([spoken(SENTENCE)] * count) for count in (1, 3))
+    torch.testing.assert_close(model(mixed).parts["ctc"], model(known).parts["ctc"])
+
+
+@pytest.mark.parametrize(("chat", "header"), [(False, "<|start|>"), (True, "<|start|>user: ")])
+def test_a_prompt_follows_the_header_though_the_template_has_control_tokens(hub, chat, header):
+    model, _ = linked(hub, prompt={"template": "<|start|>{audio}<|endoftext|>", "chat": chat})
+    before, _ = model.prompter.around(Context("Topic"))
+    assert model.spec.llm.read("AutoTokenizer").decode(before) == f"{header}Topic\n<|start|>"

@@ -4,6 +4,7 @@ That gives the decoder's tokens their times, and shows when it stops early or in
 """
 
 from collections.abc import Sequence
+from itertools import groupby, pairwise
 from typing import Self
 
 import numpy as np
@@ -53,18 +54,25 @@ class Heard:
         for spelling in spellings:
             if own := [next(by_letter) for _ in spelling]:
                 spans.append(Span(own[0].start, own[-1].stop, min(span.probability for span in own)))
-            else:  # A mark, or some bytes of a character.
+            else:  # A mark or a space.
                 spans.append(spans[-1] if spans else (self._spans or [Span(0, self._num_frames, 0.0)])[0])
         return tuple(spans)
 
     def _letter_spans(self, written: str) -> list[Span]:
         if not self._spans:
             return [Span(0, self._num_frames, 0.0)] * len(written)
-        spans = []
-        for tag, start, stop, first, _ in Levenshtein.opcodes(written, self._letters).as_list():
-            for offset in range(stop - start):
-                span = self._spans[max(0, first - 1) if tag == "delete" else first + offset]
-                spans.append(span if tag == "equal" else span._replace(probability=0.0))
+        spans, edits = list[Span](), Levenshtein.opcodes(written, self._letters).as_list()
+        for _, group in groupby(edits, key=lambda edit: edit[0] == "equal"):
+            run = list(group)
+            own, heard = written[run[0][1] : run[-1][2]], self._spans[run[0][3] : run[-1][4]]
+            if len(heard) > len(own) and any(map(str.isdigit, own)):  # Digits share the time of their words.
+                edges = [index * len(heard) // len(own) for index in range(len(own) + 1)]
+                spans += (Span(heard[a].start, heard[b - 1].stop, 0.0) for a, b in pairwise(edges))
+                continue
+            for tag, start, stop, first, _ in run:
+                for offset in range(stop - start):
+                    span = self._spans[max(0, first - 1) if tag == "delete" else first + offset]
+                    spans.append(span if tag == "equal" else span._replace(probability=0.0))
         return spans
 
 

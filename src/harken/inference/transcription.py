@@ -98,16 +98,9 @@ def assemble(
 def _whole_characters(
     tokenizer: Tokenizer, tokens: Sequence[int], spans: Sequence[Span]
 ) -> Iterator[tuple[str, Span]]:
-    """Each token's text and span. Tokens of bytes, which spell a character only together, count as one."""
-    first = 0
-    for stop in range(1, len(tokens) + 1):
-        text = tokenizer.pieces[tokens[first]]
-        if stop - first > 1:
-            text = (" " if text[0].isspace() else "") + tokenizer.decode(tokens[first:stop])
-        if not text.endswith("\ufffd") or stop == len(tokens):
-            probability = min(span.probability for span in spans[first:stop])
-            yield text, Span(spans[first].start, spans[stop - 1].stop, probability)
-            first = stop
+    for text, places in tokenizer.whole_characters(tokens):
+        own = [spans[place] for place in places]
+        yield text, Span(own[0].start, own[-1].stop, min(span.probability for span in own))
 
 
 def spans_by_character(pieces: Sequence[str], spans: Sequence[Span]) -> Iterator[Span]:

@@ -42,9 +42,14 @@ class EmbeddingCtc(nn.Module):
         return Loss(total, int(targets.lengths.sum()), {"ctc": total.detach()})
 
     def _fitting_rows(self, frames: Padded, batch: Batch) -> list[int]:
-        """A row with more tokens than CTC can place in its frames waits for the main stage."""
+        """A row with more tokens than CTC can place in its frames waits for the main stage.
+
+        One that the model labelled itself may have a token that is no class.
+        """
         fitting = []
         for row, (text, length) in enumerate(zip(batch.targets.rows(), frames.lengths.tolist(), strict=True)):
+            if not torch.isin(text, self.tokens).all():
+                continue
             if frames_needed(text.tolist()) <= length:
                 fitting.append(row)
             elif not self._warned:

@@ -135,9 +135,14 @@ class Lexicon:
 class Prompter:
     """The one builder of the tokens around the speech, for training and for decoding."""
 
-    def __init__(self, spec: PromptSpec, tokens: PromptTokens, tokenizer: PretrainedTokenizer) -> None:
+    def __init__(
+        self, spec: PromptSpec, tokens: PromptTokens, tokenizer: PretrainedTokenizer, own_tokenizer: Any
+    ) -> None:
+        """`own_tokenizer` is the one from transformers, which reads the control tokens of a template."""
         self._spec, self._tokenizer = spec, tokenizer
         self._templates = [tokens, *tokens.others]
+        openings = (text.partition(AUDIO)[0] for text in (spec.template, *spec.other_templates))
+        self._opening_lengths = [len(own_tokenizer.encode(it, add_special_tokens=False)) for it in openings]
         self.highest_id = max(max(*each.before, *each.after, tokens.end, 0) for each in self._templates)
         self.length = max(len(each.before) + len(each.after) for each in self._templates)
         """That of the longest template."""
@@ -161,8 +166,7 @@ class Prompter:
         template = self._templates[context.template]
         before = list(template.before)
         if lines := self.lines(context):
-            text = (self._spec.template, *self._spec.other_templates)[context.template]
-            place = max(0, len(before) - len(self._tokenizer.encode_plainly(text.partition(AUDIO)[0])))
+            place = max(0, len(before) - self._opening_lengths[context.template])
             before[place:place] = lines
         return before, list(template.after)
 

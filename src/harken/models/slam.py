@@ -162,7 +162,7 @@ class SlamModel(Model):
         self.projector, self.llm = spec.projector.build(encoder.output_dim, llm.dim), llm
         check_projector(self.projector, encoder.output_dim, llm.dim)
         self.prompt = spec.prompt_tokens or spec.prompt.tokens(own_tokenizer)
-        self.prompter, self.lexicon = Prompter(spec.prompt, self.prompt, tokenizer), Lexicon()
+        self.prompter, self.lexicon = Prompter(spec.prompt, self.prompt, tokenizer, own_tokenizer), Lexicon()
         if (highest := self.prompter.highest_id) >= llm.num_tokens:
             raise HarkenError(
                 f"The prompt has the token id {highest}, but {spec.llm.source} embeds only {llm.num_tokens}. "
@@ -374,7 +374,9 @@ class SlamModel(Model):
                 tokens = tuple(self._tokenizer.encode(heard.text))
                 best = Hypothesis(tokens, best.score, (fault, "replaced"), confidence=heard.confidence)
         if search.timestamps:
-            best = replace(best, spans=heard.spans([self._tokenizer.pieces[token] for token in best.tokens]))
+            parts = list(self._tokenizer.whole_characters(best.tokens))
+            timed = zip(heard.spans([text for text, _ in parts]), parts, strict=True)
+            best = replace(best, spans=tuple(span for span, (_, places) in timed for _ in places))
         return [best, *others]
 
 

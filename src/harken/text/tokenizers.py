@@ -8,7 +8,7 @@ import tempfile
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -60,6 +60,17 @@ class Tokenizer(ABC):
         if outside := [index for index in ids if not 0 <= index < len(pieces)]:
             raise ValueError(f"The id {outside[0]} is outside a vocabulary of {len(pieces)} pieces.")
         return collapse_spaces("".join(pieces[index] for index in ids))
+
+    def whole_characters(self, ids: Sequence[int]) -> Iterator[tuple[str, range]]:
+        """Each token's text and place. Tokens of bytes that spell a character only together count as one."""
+        first = 0
+        for stop in range(1, len(ids) + 1):
+            text = self.pieces[ids[first]]
+            if stop - first > 1:
+                text = (" " if text[0].isspace() else "") + self.decode(ids[first:stop])
+            if not text.endswith("\ufffd") or stop == len(ids):
+                yield text, range(first, stop)
+                first = stop
 
 
 def _write_vocabulary(folder: Path, model: bytes | None = None, **description: Any) -> None:
