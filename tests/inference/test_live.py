@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from rich.console import Console
 from small import babble, small_encoder
 from streaming import FBANK, TRANSDUCER, recognizer_of, saved_model, streaming_encoder
 
 from harken.audio.resampling import resample
+from harken.cli import listening
 from harken.encoders import Encoder
 from harken.errors import HarkenError
 from harken.inference import live
@@ -129,6 +131,24 @@ def test_a_pause_ends_an_utterance_and_times_run_on(beam):
     assert stream.finish() == heard
 
 
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_pause_that_the_model_fills_with_spaces_ends_an_utterance(beam):
+    stream = speller().listen(chunk_ms=200, pause_seconds=0.6, beam=beam)
+    assert stream.feed(spelled("ab" + " " * 10)).final == "ab"
+    assert stream.feed(spelled("c.")).text == "ab c"
+
+
+@pytest.mark.parametrize("model", [None, TRANSDUCER])
+def test_a_stream_reads_its_ngram_model_once(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(live, "_LONGEST_UTTERANCE_SECONDS", 0.5)
+    (lm := tmp_path / "lm.arpa").write_text(
+        "\\data\\\nngram 1=4\n\n\\1-grams:\n-1\t<unk>\n-99\t<s>\n-1\t</s>\n-1\tab\n\n\\end\\\n"
+    )
+    stream = recognizer_of(model).listen(lm=lm, lm_weight=0, beam=2)
+    lm.unlink()
+    assert len(fed(stream, CLIP, []).segments) > 1
+
+
 def test_speech_with_no_pause_is_cut_between_words_and_nothing_piles_up(monkeypatch):
     monkeypatch.setattr(live, "_LONGEST_UTTERANCE_SECONDS", 2)
     stream = speller().listen(chunk_ms=300)
@@ -197,3 +217,35 @@ def test_standard_input_gives_the_text_of_the_file(harken_cli, monkeypatch, tmp_
     assert "--chunk-ms" in piped(file.read_bytes()).err
     for content in (b"", file.read_bytes()[44:]):
         assert "no audio with a header" in piped(content, "--chunk-ms", 320).err
+
+
+def encoded(rate, form="WAV"):
+    soundfile.write(file := io.BytesIO(), CLIP, rate, format=form)
+    return file.getvalue()
+
+
+def pipe(monkeypatch, content):
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BytesIO(content)))
+
+
+def test_a_pipe_may_close_within_a_sample_but_not_change_its_rate(monkeypatch):
+    pipe(monkeypatch, encoded(16000)[: 44 + 2 * 16384 + 1])
+    assert sum(len(block) for _, block in listening._blocks()) == 16384
+    pipe(monkeypatch, encoded(16000, "MP3") * 3 + encoded(22050, "MP3"))
+    with pytest.raises(HarkenError, match="changes its format"):
+        list(listening._blocks())
+
+
+@pytest.mark.parametrize(("stated", "kept"), [(0x7FFFF000, False), (0x80000000, False), (1000, True)])
+def test_the_length_that_a_recorder_makes_up_does_not_end_the_stream(monkeypatch, stated, kept):
+    pipe(monkeypatch, header := encoded(16000)[:40] + stated.to_bytes(4, "little"))
+    assert listening._Pipe().read(4096) == (header if kept else header[:40] + b"\xff" * 4)
+
+
+def test_a_terminal_shows_all_of_a_long_partial_text(monkeypatch):
+    screen = Console(file=io.StringIO(), force_terminal=True, width=4, soft_wrap=True, _environ={})
+    monkeypatch.setattr(listening, "console", screen)
+    monkeypatch.setattr(live.Live, "feed", lambda *_: live.Heard(partial="one two six"))
+    pipe(monkeypatch, encoded(16000)[:100])
+    listening.listen(recognizer_of(), None, None)
+    assert "six" in screen.file.getvalue()

@@ -1,9 +1,11 @@
 """`transcribe MODEL - --chunk-ms N`: the text of the audio on standard input, as it arrives."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from rich.live import Live as LiveDisplay
@@ -20,6 +22,8 @@ from harken.inference.transcription import Alternative, Transcription
 _EXAMPLE = "arecord -q -f S16_LE -r 16000 | harken transcribe MODEL - --chunk-ms 320"
 # Formats that can be read from a pipe, and that name no other file.
 _OPTIONS = {"format_whitelist": "wav,flac,ogg,mp3,aac,au,aiff,matroska,mpegts", "probesize": "4096"}
+# A recorder that writes WAV to a pipe states a length of about 2 GB, at which FFmpeg would stop.
+_MADE_UP_LENGTH = re.compile(rb"\A(RIFF....WAVE.{,256}?data)(?:..\xff\x7f|..\x00\x80)", re.DOTALL)
 
 
 def standard_input(names: list[str], chunk_ms: float | None, form: str, nbest: int | None) -> Input:
@@ -43,7 +47,7 @@ def listen(recognizer: Recognizer, item: Input, output: Output | None) -> None:
 
     def show(heard: Heard) -> None:
         nonlocal done
-        display.update(Text(heard.partial, "dim"), refresh=True)
+        display.update(Text(heard.partial, "dim", no_wrap=False, overflow="fold"), refresh=True)
         for segment in () if output else heard.segments[done:]:
             print(segment.text, flush=True)
         done = len(heard.segments)
@@ -72,7 +76,7 @@ def _blocks() -> Iterator[tuple[int, np.ndarray]]:
     try:
         with av.open(_Pipe(), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
             floats = av.AudioResampler("fltp")
-            for frame in container.decode(audio=0):
+            for frame in _frames(container):
                 rate = frame.sample_rate
                 yield from ((rate, converted.to_ndarray().T) for converted in floats.resample(frame))
     except (av.FFmpegError, IndexError, ValueError):
@@ -87,6 +91,23 @@ def _blocks() -> Iterator[tuple[int, np.ndarray]]:
         )
 
 
+def _frames(container: Any) -> Iterator[Any]:
+    """A pipe may open or close in the middle of a frame. Any other that cannot be decoded is a fault."""
+    import av
+
+    rate, is_broken = None, False
+    for packet in container.demux(audio=0):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            frames, is_broken = [], rate is not None
+        for frame in frames:
+            if is_broken or rate not in (None, frame.sample_rate):
+                raise ValueError
+            rate = frame.sample_rate
+            yield frame
+
+
 class _Pipe:
     """Gives whatever has arrived, where a file's `read` would wait for all that was asked."""
 
@@ -95,7 +116,8 @@ class _Pipe:
     def read(self, size: int) -> bytes:
         with suppress(KeyboardInterrupt):  # It cannot pass through FFmpeg, so it ends the input.
             if not self._has_ended:
-                return sys.stdin.buffer.read1(size)  # type: ignore[union-attr]
+                data = sys.stdin.buffer.read1(size)  # type: ignore[union-attr]
+                return _MADE_UP_LENGTH.sub(lambda found: found[1] + b"\xff" * 4, data)
         self._has_ended = True
         return b""
 

@@ -196,8 +196,13 @@ class LiveCtcSearch:
     """Searches an utterance whose frames are still arriving. Its best hypothesis has spans."""
 
     def __init__(self, search: Search, pieces: Sequence[str]) -> None:
-        beam, self._blank = search.beam or 1, len(pieces)
-        self._beam = _FrameSearch(Bias(search, pieces), beam) if beam > 1 or search.is_biased else None
+        self._width, self._blank = search.beam or 1, len(pieces)
+        self._bias = Bias(search, pieces) if self._width > 1 or search.is_biased else None
+        self.restart()
+
+    def restart(self) -> None:
+        """For the next utterance. The n-gram model and the hot words are not read again."""
+        self._beam = _FrameSearch(self._bias, self._width) if self._bias else None
         self._log_probs: list[np.ndarray] = []
         self._aligned = Hypothesis((), 0.0)
         # The best class of each frame.

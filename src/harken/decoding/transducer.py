@@ -81,9 +81,16 @@ class LiveTransducerSearch:
         self, search: Search, output_for: Callable[[Tensor], TransducerOutput], no_frames: Tensor
     ) -> None:
         """`output_for` gives that of one row, from all its projected frames so far."""
-        self._output_for, self._frames = output_for, no_frames
+        self._output_for, self._no_frames = output_for, no_frames
         self._searcher = _searcher(search.model_copy(update={"timestamps": True}), output_for(no_frames))
         self._searcher.is_live = True
+        self.restart()
+
+    def restart(self) -> None:
+        """For the next utterance. The n-gram model and the hot words are not read again."""
+        self._frames = self._no_frames
+        self._searcher.output, self._searcher.lengths = self._output_for(self._frames), [0]
+        self._searcher.restart()
 
     def advance(self, frames: Tensor) -> None:
         self._frames = torch.cat([self._frames, frames])
@@ -170,6 +177,9 @@ class _Greedy(_Searcher):
 
     def __init__(self, search: Search, output: TransducerOutput) -> None:
         super().__init__(search, output)
+        self.restart()
+
+    def restart(self) -> None:
         self.paths = self.starts()
 
     def run(self) -> None:
@@ -194,6 +204,9 @@ class _Beam(_Searcher):
         self.beam = search.beam or 1
         # How far below the best a path is still followed. A list needs its unlikely entries too.
         self.margin = 2 * (5 + math.log(self.beam)) if search.nbest == 1 else math.inf
+        self.restart()
+
+    def restart(self) -> None:
         self.pools: list[_Pool] = [{(0, ()): path} for path in self.starts()]
 
     def run(self) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -193,14 +193,11 @@ class Utterances:
         self._pieces, self._count = tokenizer.pieces, (search.beam or 1) if search.nbest > 1 else 1
         self._pause = max(2, round(pause_seconds / self._encoder.frame_seconds))
         self._project: Callable[[Tensor], Tensor]
-        self._new_search: Callable[[], LiveCtcSearch | LiveTransducerSearch]
+        self._search: LiveCtcSearch | LiveTransducerSearch
         if search.method == "transducer" and isinstance(model, TransducerModel):
-            self._project, self._new_search = (
-                model.joiner.frame_projection,
-                partial(model.live_search, search),
-            )
+            self._project, self._search = model.joiner.frame_projection, model.live_search(search)
         else:
-            self._project, self._new_search = _ctc_head(model), partial(LiveCtcSearch, search, self._pieces)
+            self._project, self._search = _ctc_head(model), LiveCtcSearch(search, self._pieces)
         self._first_frame = 0
         self._restart()
 
@@ -235,7 +232,8 @@ class Utterances:
         return Chunk(self.seconds, [replace(best, spans=spans), *others])
 
     def _restart(self) -> None:
-        self._search, self._frames, self.best = self._new_search(), list[Tensor](), Hypothesis((), 0.0)
+        self._search.restart()
+        self._frames, self.best = list[Tensor](), Hypothesis((), 0.0)
 
     def _advance(self, frames: Tensor) -> None:
         if len(frames):
@@ -246,10 +244,9 @@ class Utterances:
     def _end(self) -> list[Chunk]:
         """The frames after a cut are searched again, since a word may be starting in them."""
         length, frame_seconds = len(self._frames), self._encoder.frame_seconds
-        quiet = length - (self.best.spans[-1].stop if self.best.spans else 0)
-        if quiet >= self._pause:
+        if length - self._written_until(self.best) >= self._pause:
             hypotheses = self._search.best(self._count, ended=True)
-            cut = max([length - self._pause // 2, *(span.stop for span in hypotheses[0].spans[-1:])])
+            cut = max(length - self._pause // 2, self._written_until(hypotheses[0]))
         elif length * frame_seconds >= _LONGEST_UTTERANCE_SECONDS:
             cut, hypotheses = self._before_last_word()
         else:
@@ -260,6 +257,11 @@ class Utterances:
         if rest:
             self._advance(torch.stack(rest))
         return [Chunk(cut * frame_seconds, hypotheses)]
+
+    def _written_until(self, found: Hypothesis) -> int:
+        """Spaces do not count, since a model may write one throughout a pause."""
+        pairs = zip(reversed(found.tokens), reversed(found.spans), strict=True)
+        return next((span.stop for token, span in pairs if self._pieces[token].strip()), 0)
 
     def _before_last_word(self) -> tuple[int, NBest]:
         tokens, spans = self.best.tokens, self.best.spans
