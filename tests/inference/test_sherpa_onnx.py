@@ -38,12 +38,22 @@ def test_sherpa_onnx_gives_harkens_text_and_times_alone_and_in_a_batch(
     saved = saved_model(model, streaming_encoder(kind, num_layers=1, factor=8))
     outcome = export(saved, *(["--chunk-ms", chunk_ms] if chunk_ms else []))
     assert outcome.status == 0, outcome.err
-    example = runpy.run_path(tmp_path / "out/example.py")["Recognizer"]()
+    example = (create := runpy.run_path(tmp_path / "out/example.py")["Recognizer"])()
     recognizer = harken.load(tmp_path / "model", chunk_ms=chunk_ms, timestamps=True)
     expected = recognizer.transcribe(CLIPS, sample_rate=16000)
     assert len(set(expected[0].text)) > 1
     assert [example.transcribe(clip, 16000) for clip in CLIPS] == [result.text for result in expected]
     assert example.transcribe(CLIPS[0][:100], 16000) == ""
+    if model:
+        (hotwords := tmp_path / "hotwords.txt").write_text("cab :30\n")
+        biased = create(
+            decoding_method="modified_beam_search",
+            max_active_paths=20,
+            hotwords_file=str(hotwords),
+            modeling_unit="bpe",
+            bpe_vocab=str(tmp_path / "out/bpe.vocab"),
+        )
+        assert "cab cab" in biased.transcribe(CLIPS[0], 16000)
 
     sherpa = example.recognizer
     streams = [sherpa.create_stream() for _ in CLIPS[:2]]

@@ -81,6 +81,8 @@ def to_sherpa_onnx(saved: SavedModel, folder: Path, int8: bool = False, chunk_ms
     }
     (folder / "sherpa.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
     (folder / "tokens.txt").write_text(tokens, encoding="utf-8", newline="\n")
+    if isinstance(head, TransducerGraphs):
+        (folder / "bpe.vocab").write_text(_scores(saved.tokenizer.pieces), encoding="utf-8", newline="\n")
     shutil.copyfile(Path(__file__).with_name("sherpa_onnx_example.py"), folder / "example.py")
     with quietly():
         for name, graph in graphs.items():
@@ -154,6 +156,12 @@ def _tokens(pieces: Sequence[str]) -> str:
         )
     names = ["<blk>", *(piece.replace(" ", "\u2581") for piece in pieces)]
     return "".join(f"{name} {number}\n" for number, name in enumerate(names))
+
+
+def _scores(pieces: Sequence[str]) -> str:
+    """By these sherpa-onnx spells a hot word: in the fewest pieces, and then in the earliest."""
+    names = (piece.replace(" ", "\u2581") for piece in pieces)
+    return "".join(f"{name}\t{-1 - rank / len(pieces) / 100:.6f}\n" for rank, name in enumerate(names))
 
 
 def _texts(
