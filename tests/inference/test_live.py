@@ -184,6 +184,7 @@ def test_what_cannot_be_heard_live_is_refused_and_loses_nothing(caplog):
     assert "chunks are 320 ms" in caplog.text
     for samples, cause in (
         (b"\0\0", "frombuffer"),
+        ("a.wav", "transcribe"),
         (np.array([np.nan]), "NaN"),
         (np.zeros((20, 20)), "shape"),
     ):

@@ -322,7 +322,7 @@ def test_a_model_that_never_ends_is_capped_by_duration_and_flagged(hub, family):
     model.llm.network.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(5), 99))
     found = search(model, [babble(1), babble(2)])
     assert [(len(each.tokens), each.flags) for each in found] == [
-        (n, ("capped", "looping")) for n in (17, 26)
+        (n, ("capped", "looping")) for n in (38, 68)
     ]
 
 

@@ -96,12 +96,13 @@ def test_an_id_outside_the_text_tokens_names_its_utterance(hub):
 
 
 @torch.no_grad()
-def test_noise_is_capped_by_the_corpus_token_rate(hub):
+@pytest.mark.parametrize(("rate", "cap"), [(4.0, 53), (16.0, 56)])
+def test_noise_is_capped_by_the_faster_of_the_corpus_and_the_untouched_model(hub, rate, cap):
     model, _ = whisper(hub)
-    model.observe(SpeechFacts([1], top_token_rate=4.0))
+    model.observe(SpeechFacts([1], top_token_rate=rate))
     model.banned[model.starts.start - 1] = False
     (found,) = model.decode(random_inputs(model.encoder, [32000]))
-    assert (len(found.tokens), "capped" in found.flags) == (20, True)
+    assert (len(found.tokens), "capped" in found.flags) == (cap, True)
     assert model.banned[:3].tolist() == [False, False, True]  # The training text lifts a ban.
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,8 @@ class Live:
     def _convert(self, samples: Any) -> np.ndarray:
         if isinstance(samples, bytes | bytearray):
             raise HarkenError("feed was given bytes. For 16-bit PCM, give numpy.frombuffer(data, 'int16').")
+        if isinstance(samples, str | PathLike):
+            raise HarkenError("feed takes samples. For a file, call transcribe(path, chunk_ms=320).")
         if not np.isfinite(block := as_float(as_array(samples, "samples"))).all():
             raise HarkenError("samples holds NaN or infinity, and was not fed. Mend the step that made it.")
         if not block.size:

@@ -32,7 +32,7 @@ from harken.text.tokenizers import Tokenizer, TokenizerSpec
 log = logging.getLogger(__name__)
 
 _HOUR = 3600
-_TOKENS_PER_SECOND = 20.0  # Before training shows the rate. Some scripts take a token or more a character.
+_TOKENS_PER_SECOND = 20.0  # Some scripts take a token or more a character.
 _HEADER_TOKENS = 12  # Room for naming any language.
 
 
@@ -129,8 +129,8 @@ class SpeechLlmModel(Model):
         self._room = self._room_beside(self.prompt_text(None))
 
     def observe(self, facts: SpeechFacts) -> None:
-        """The window stays as it is: the model has not forgotten long clips."""
-        self.cap.fit(facts.top_token_rate)
+        """Neither the window nor the cap shrinks: the model still knows long clips and fast languages."""
+        self.cap.fit(max(facts.top_token_rate, _TOKENS_PER_SECOND))
         codes = {self._training_language(language) for language in facts.languages}
         if self._names and None in codes:
             log.warning(

@@ -147,7 +147,7 @@ class WhisperModel(Model):
     def observe(self, facts: SpeechFacts) -> None:
         if not self.encoder.min_cost_seconds:  # On full windows, it has not forgotten long ones.
             super().observe(facts)
-        self.cap.fit(facts.top_token_rate)
+        self.cap.fit(max(facts.top_token_rate, _TOKENS_PER_SECOND))  # It still knows faster languages.
         # Whisper bans symbols such as quotation marks, and empty texts. The training text overrules that.
         self.banned[list(facts.token_ids)] = False
         self.banned_first.fill_(False)
