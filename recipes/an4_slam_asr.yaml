@@ -38,4 +38,4 @@ optimizer: {kind: adamw, lr: 1.0e-3, lr_factors: {}, weight_decay: 0.01, betas: 
 schedule: {first_stage_share: 0.5, warmup_share: 0.1, decay: linear, mask_in_warmup: false}
 averaging: {share: 0.1}
 batch: {seconds: 15}
-trainer: {max_steps: 200}
+trainer: {max_steps: 100}

@@ -25,8 +25,8 @@ auto:
   epochs: [[1, 9], [100, 5], [1000, 3]]
   min_steps: 600
   adapting:  # With the CTC link, or from a model that has been trained.
-    epochs: [[1, 1]]
-    min_steps: 200
+    epochs: [[1, 0.5], [5, 1]]
+    min_steps: 100
 
 sizes:
   tiny: {optimizer: {lr_factors: {lora: 1.0}}}

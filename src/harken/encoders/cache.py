@@ -17,10 +17,12 @@ class FrameCache:
 
     @torch.no_grad()
     def encode(self, encoder: Callable[[Padded], Padded], inputs: Padded, keys: Sequence[Hashable]) -> Padded:
+        if not self.free_bytes and not self._frames:
+            return encoder(inputs)
         device, clips = inputs.data.device, inputs.rows()
         found = {row: self._frames[key] for row, key in enumerate(keys) if key in self._frames}
         missing = [row for row in range(len(keys)) if row not in found]
-        # A CPU is as fast one clip at a time. Rounding then depends on no batch, so resuming is exact.
+        # One clip at a time, a CPU's rounding does not depend on what is cached, so resuming is exact.
         for rows in [[row] for row in missing] if device.type == "cpu" or not missing else [missing]:
             encoded = encoder(Padded.from_rows([clips[row] for row in rows]))
             for row, frames in zip(rows, encoded.rows(), strict=True):

@@ -40,6 +40,7 @@ from harken.training.self_training import self_labelled
 from harken.training.streams import MixedStep
 
 _AVERAGE = "Averaging"  # Its key among the callbacks of a checkpoint.
+_EPOCHS_FOR_CACHE = 1.5  # Few clips return in a shorter run, and filling the cache slows a CPU on short ones.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class SpeechModule(LightningModule):
         self._average = WeightAverage(experiment.averaging.share)
         # Stands in for the token count until that is known, which keeps fp16 gradients in range.
         self._loss_divisor = experiment.batch.seconds
+        if (
+            self.model.frame_cache
+            and self.max_steps < _EPOCHS_FOR_CACHE * prepared.loader.plan.steps_per_epoch
+        ):
+            self.model.frame_cache.free_bytes = 0
 
     @property
     def steps_done(self) -> int:
