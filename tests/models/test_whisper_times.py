@@ -28,6 +28,8 @@ def test_a_token_keeps_its_sound_and_not_the_pause_beside_it():
     for start, stop in spoken:
         samples[start:stop, ::2] = 0.1
     assert token_frames(attention, samples.flatten(), 320) == spoken
+    attention[0, 3] = 2  # The first token looks most at the clip's start.
+    assert token_frames(attention, samples.flatten(), 320) == spoken
 
 
 @torch.no_grad()

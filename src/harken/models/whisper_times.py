@@ -74,6 +74,8 @@ def token_frames(attention: np.ndarray, samples: np.ndarray, frame_samples: int)
     for row, start, stop in zip(attention[:-1], edges.tolist(), edges[1:].tolist(), strict=False):
         if stop > start:  # The path gives every frame to some token, pauses and skipped speech too.
             peak = start + int(row[start:stop].argmax())
+            if not found and not is_loud[: min(stop, peak + _REACH_FRAMES)].any():
+                peak = stop  # The first token was written with a look at the silence before it.
             start, stop = max(start, peak - _REACH_FRAMES), min(stop, peak + _REACH_FRAMES)
             if len(loud := start + np.flatnonzero(is_loud[start:stop])):
                 run = max(np.split(loud, 1 + np.flatnonzero(np.diff(loud) > _PAUSE_FRAMES)), key=len)
