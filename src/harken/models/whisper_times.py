@@ -70,7 +70,7 @@ def token_frames(attention: np.ndarray, samples: np.ndarray, frame_samples: int)
     shares = attention / np.linalg.norm(attention, axis=0).clip(min=1e-12)
     edges, is_loud = _edges(shares), _loud_frames(samples, frame_samples)
     edges[1:-1] = np.maximum(edges[1:-1] - _LAG_FRAMES, np.minimum(edges[1:-1], np.arange(1, len(shares))))
-    found = []
+    found: list[tuple[int, int]] = []
     for row, start, stop in zip(attention[:-1], edges.tolist(), edges[1:].tolist(), strict=False):
         if stop > start:  # The path gives every frame to some token, pauses and skipped speech too.
             peak = start + int(row[start:stop].argmax())
