@@ -11,6 +11,13 @@ baseline:
   tolerance: 0
   source: No figure is published. The target is Harken's goal.
   parameters: 8165632
+  measured:
+    wer: {1: 1.29, 2: 1.81, 3: 1.94}
+    minutes: 12.6
+    command: harken reproduce an4_slam_asr data.root=AN4 seed=N
+    commit: "fc6ec37"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an AMD EPYC (Zen 3) beside other work, in fp32.
 
 size: tiny
 pretrained_lr_factor: null

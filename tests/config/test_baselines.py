@@ -74,7 +74,7 @@ def test_librispeech_slam_has_the_published_size_between_weightless_wavlm_and_vi
     }
     small_parts = {
         "AutoFeatureExtractor": hf.Wav2Vec2FeatureExtractor(),
-        "AutoTokenizer": SimpleNamespace(unk_token_id=0),
+        "AutoTokenizer": SimpleNamespace(unk_token_id=0, encode=lambda *_, **__: []),
     }
     monkeypatch.setattr(Pretrained, "read", lambda self, kind: small_parts.get(kind, configs[self.source]))
 
