@@ -21,7 +21,7 @@ import harken
 from harken.cli.main import main
 
 EVERY_STEP = "checkpoint.every_steps=1", "checkpoint.keep=20"
-INTERRUPTED = "ctc", "slam with lora"  # These cases need more steps.
+LONGER = "ctc", "slam", "slam with lora"  # To be interrupted, or to use the frame cache.
 CASES = {
     "ctc": ["ctc_conformer"],
     "fewer clips than ranks": ["ctc_lstm", "batch.seconds=2"],
@@ -69,7 +69,7 @@ def alone(hub, tmp_path_factory):
     def run(case):
         folder, (recipe, *settings) = tmp_path_factory.mktemp("case"), CASES[case]
         write_jsonl(folder / "test.jsonl", demo_rows(1 if case == "fewer clips than ranks" else 3, "test"))
-        settings.append(f"trainer.max_steps={20 if case in INTERRUPTED else 8}")
+        settings.append(f"trainer.max_steps={20 if case in LONGER else 8}")
         arguments = family_arguments(recipe, hub, folder, *settings, *EVERY_STEP)
         assert main(["train", *arguments]) == 0
         return folder / "run", [*arguments, "batch.device_seconds=3"]

@@ -183,7 +183,14 @@ def _code_digest() -> str:
 
 def source_files() -> list[Path]:
     package = Path(__file__).parents[2]
-    patterns = "*.py", "audio/**/*.py", "data/**/*.py", "text/normalizers.py", "text/writing.py"
+    patterns = (
+        "*.py",
+        "audio/**/*.py",
+        "data/**/*.py",
+        "text/normalizers.py",
+        "text/writing.py",
+        "text/timeline.py",
+    )
     return sorted(file for pattern in patterns for file in package.glob(pattern))
 
 
