@@ -44,6 +44,6 @@ model:
 optimizer: {kind: adamw, lr: 1.0e-3, lr_factors: {}, weight_decay: 0.01, betas: [0.9, 0.98], clip_norm: 1.0}
 schedule: {first_stage_share: 0.5, warmup_share: 0.1, decay: linear, mask_in_warmup: false}
 averaging: {share: 0.1}
-validation: {every_steps: 150}
+validation: {every_steps: 250}
 batch: {seconds: 30}
-trainer: {max_steps: 600}
+trainer: {max_steps: 500}

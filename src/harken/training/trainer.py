@@ -141,7 +141,9 @@ def _fit(
     warnings = list(health.warnings.values())
     dev = _best_on_dev(module, data, validation, folder, warnings) if prepared.dev else None
     test = module.evaluate(data.scored("test")) if prepared.test else None
-    suspects = audit_training_rows(prepared.saved, prepared.loader, experiment.validation, module.steps_done)
+    suspects = audit_training_rows(
+        prepared.saved, prepared.loader, experiment.validation, module.main_steps_done
+    )
     if trainer.is_global_zero:
         results = {
             "steps": module.steps_done,
