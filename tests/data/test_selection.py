@@ -42,6 +42,8 @@ def chosen(*where, limit=None, rows=ROWS):
         ("read == false", "b"),
         ("tags == y", "b"),
         ("town == 'Köln, Mitte'", "c"),
+        ("town in 'Köln, Mitte', Bonn (Nord)", "c"),
+        ("town != 'a and b = c'", "abc"),
         ("town contains KÖLN", "c"),
         ("town not contains mitte", "ab"),
         ("day <= 2024-05-31", "ac"),
@@ -67,6 +69,8 @@ def test_the_limit_takes_the_first_rows_that_meet_every_condition(values, bound,
         ("snr => 3", "FIELD OP VALUE"),
         ("snr < 10s", "needs a number"),
         ("snr != 3 and read == true", "two conditions"),
+        ("speaker != '7' and town == 'x'", "two conditions"),
+        ("snr != 3 and town in x", "two conditions"),
         ("snrr != 3", "Did you mean 'snr'"),
         ("age group == teen", "'old', 'young'"),
     ],
@@ -75,6 +79,11 @@ def test_the_limit_takes_the_first_rows_that_meet_every_condition(values, bound,
 def test_a_mistaken_condition_is_refused(condition, message, limit):
     with pytest.raises(HarkenError, match=message):
         chosen(condition, limit=limit)
+
+
+def test_long_numbers_and_brackets_keep_their_values():
+    rows = [{"id": "a", "n": 2**60, "who": "Bo (guest)"}, {"id": "b", "n": 2**60 + 1, "who": "Cy"}]
+    assert chosen(f"n == {2**60}", rows=rows) == chosen("who in Ann,Bo (guest)", rows=rows) == "a"
 
 
 def test_values_that_are_no_numbers_are_told_of(caplog):
@@ -102,6 +111,22 @@ def test_an_unusable_row_that_may_be_wanted_stays_a_problem(corpus):
     found = audit(corpus, ReadOptions(where="duration > 0.85"))
     assert [row.id for row in found.corpus] == ["7"]
     assert [problem.reason for problem in found.problems] == ["wrong_type", "missing_audio"]
+    found = audit(corpus, ReadOptions(where="audio contains .wav"))
+    assert [problem.reason for problem in found.problems] == ["wrong_type", "missing_audio"]
+
+
+def test_an_unusable_row_of_kaldi_is_ruled_out_by_its_speakers_fields(corpus, tmp_path):
+    tables = {
+        "text": "a x\nb y",
+        "wav.scp": "a ../0.wav",
+        "utt2spk": "a ann\nb bo",
+        "spk2gender": "ann f\nbo m",
+    }
+    (folder := tmp_path / "kaldi").mkdir()
+    for name, content in tables.items():
+        (folder / name).write_text(content)
+    assert [problem.id for problem in audit(folder).problems] == ["b"]
+    assert not audit(folder, ReadOptions(where="gender == f")).problems
 
 
 def test_in_training_each_split_has_its_own_conditions(corpus):
@@ -131,3 +156,10 @@ def test_score_groups_and_chooses_by_any_column(harken_cli, tmp_path):
     compared = json.loads(harken_cli("compare", table, table, "--where", "gender = f", "--json").out)
     assert compared["a"] == by["f"]["wer"]
     assert "Did you mean 'Gender'" in harken_cli("score", table, "--by", "Gendre").err
+
+
+def test_score_takes_the_speakers_from_either_file(harken_cli, tmp_path):
+    (said := tmp_path / "r.csv").write_text("id,text\n1,a\n2,b")
+    (heard := tmp_path / "h.csv").write_text("id,hypothesis,speaker\n1,a,ann\n2,c,bo")
+    by = json.loads(harken_cli("score", said, heard, "--by", "speaker", "--json").out)["by"]["speaker"]
+    assert {name: part["wer"] for name, part in by.items()} == {"ann": 0, "bo": 100}

@@ -74,3 +74,10 @@ def test_a_run_audits_its_own_rows(train, tmp_path):
     outside = harken.check(tmp_path / "train.jsonl", model=tmp_path / "run").suspects
     assert {row["id"]: row["heard"] for row in suspects} == {row.id: row.heard for row in outside}
     assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_number_in_digits_and_a_joined_word_are_no_wrong_labels():
+    number = suspect("it was in 1984 we think", "it was in nineteen eighty four we think")
+    assert number.reason == "words_differ"
+    assert number.score < suspect("it was so", "it was not so").score
+    assert suspect("to night", "tonight").reason == "agrees"

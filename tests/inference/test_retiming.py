@@ -66,3 +66,26 @@ def test_a_cue_that_is_not_said_is_left_out_and_named(tmp_path, caplog):
     assert result.unheard == ["cab cab"]
     assert "talk.wav: 'cab cab'" in caplog.text
     assert [row["text"] for row in read_jsonl(tmp_path / "out.jsonl")] == [" ".join(texts[:3])]
+
+
+def test_the_text_of_another_recording_gives_no_segments(tmp_path):
+    samples, words = speech(40)
+    soundfile.write(tmp_path / "talk.wav", np.r_[samples[:16000], np.zeros(len(samples))], 16000)
+    cues = (f"{clock(start)} --> {clock(end)}\n{word}" for word, start, end in words[10:])
+    (tmp_path / "talk.vtt").write_text("\n\n".join(["WEBVTT", *cues]))
+    (result,) = harken.align(reader(), tmp_path, segments=tmp_path / "out.jsonl")
+    assert "hears too little" in result.error
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("opening", ["12", "«", "« 12"])
+def test_what_the_model_cannot_write_stays_with_the_sentence_that_it_opens(tmp_path, opening):
+    samples, words = speech(8, pauses=False)
+    pause = round(16000 * (words[4][1] - 0.02))
+    soundfile.write(tmp_path / "talk.wav", np.insert(samples, pause, np.zeros(160_000)), 16000)
+    first, second = (" ".join(word for word, *_ in part) for part in (words[:4], words[4:]))
+    texts = [f"{first}.", f"{opening} {second}"]
+    cues = (f"{clock(12 * at)} --> {clock(12 * at + 1)}\n{text}" for at, text in enumerate(texts))
+    (tmp_path / "talk.vtt").write_text("\n\n".join(["WEBVTT", *cues]))
+    harken.align(reader(), tmp_path, segments=tmp_path / "out.jsonl")
+    assert [row["text"] for row in read_jsonl(tmp_path / "out.jsonl")] == texts

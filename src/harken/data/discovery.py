@@ -15,9 +15,10 @@ from harken.console import progress_bar
 from harken.data.formats import is_manifest_name, may_be_manifest, read_file
 from harken.data.formats.kaldi import read_kaldi
 from harken.data.formats.lhotse import has_better_view
-from harken.data.formats.sidecar import has_timed_text, has_transcripts, read_tree
+from harken.data.formats.sidecar import has_transcripts, read_tree
 from harken.data.formats.timed import SUFFIXES as TIMED_SUFFIXES
-from harken.data.listing import Listing, is_audio, stem_of, suffix_of, walk
+from harken.data.formats.timed import is_timed_text, read_matches, texts_in
+from harken.data.listing import Listing, composed, is_audio, stem_of, suffix_of, walk
 from harken.data.mirror import locate, naming_urls, with_urls
 from harken.data.reading import Reading, ReadOptions, Rows
 from harken.data.selection import select_rows
@@ -138,6 +139,9 @@ def _read_pattern(pattern: Path, reading: Reading) -> Rows:
         raise HarkenError(f"Nothing matches {pattern}. Mend the pattern.")
     top = next(folder for folder in pattern.parents if "*" not in str(folder))
     reading.depends_on += {top, *matches, *(match.parent for match in matches)}
+    if all(is_timed_text(match.name) for match in matches):
+        yield from read_matches(top, matches, reading)
+        return
 
     # An id need only be unique within its folder, so one that recurs in another gains that folder's name.
     homes: dict[str, Path] = {}
@@ -162,7 +166,7 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
 
     listings = list(walk(listing.path))
     has_audio = any(below.audio_by_stem for below in listings)
-    has_text = any(map(has_transcripts, listings)) or (has_audio and has_timed_text(listings))
+    has_text = any(map(has_transcripts, listings)) or (has_audio and texts_in(listings))
     if not has_text and (reading.need_text or not has_audio):
         raise _no_corpus(folder, [*wrappers, *listings], has_audio)
     _refuse_mixed_splits(listing.path, listings)
@@ -192,7 +196,7 @@ def _candidates_in(listing: Listing) -> list[Path]:
     names = [
         name
         for name in filter(may_be_manifest, listing.files)
-        if not (name.lower().endswith(".json") and stem_of(name) in listing.audio_by_stem)  # About one clip.
+        if not _is_about_one_clip(name, listing)
         and not (name.startswith("cache-") and name.endswith(".arrow"))  # What `datasets` made of the rows.
     ]
     sphinx = Listing.of(listing.path / "etc").files
@@ -204,6 +208,12 @@ def _candidates_in(listing: Listing) -> list[Path]:
         listing.path / (f"{os.path.commonprefix(group)}*{Path(group[0]).suffix}" if group[1:] else group[0])  # noqa: RUF071
         for group in sets.values()
     ]
+
+
+def _is_about_one_clip(name: str, listing: Listing) -> bool:
+    """As `talk.json` is, or a downloader's `talk.info.json`."""
+    stems = stem_of(name), stem_of(stem_of(name))
+    return name.lower().endswith(".json") and any(composed(stem) in listing.audio_by_stem for stem in stems)
 
 
 def _manifests_in(listing: Listing) -> list[Path]:
@@ -230,7 +240,7 @@ def _has_text(path: Path) -> bool:
 
 
 def _splits(listing: Listing, manifests: list[Path]) -> dict[str, Path]:
-    named = {path: split for path in manifests if (split := split_of(path.name))}
+    named = {path: split for path in manifests or _stm_sets(listing) if (split := split_of(path.name))}
     listed = set(named.values())
     for name in listing.folders:
         if (split := split_of(name)) and split not in listed and _holds_text(listing.path / name):
@@ -242,8 +252,14 @@ def _splits(listing: Listing, manifests: list[Path]) -> dict[str, Path]:
     return {split if kinds.count(split) == 1 else path.name: path for path, split in ordered}
 
 
+def _stm_sets(listing: Listing) -> list[Path]:
+    """The STM files that are named for no one recording, and so list a set of them."""
+    names = (name for name in listing.files if suffix_of(name) == ".stm")
+    return [listing.path / name for name in names if composed(stem_of(name)) not in listing.audio_by_stem]
+
+
 def _holds_text(folder: Path) -> bool:
-    return is_corpus(folder) or has_timed_text(list(walk(folder)))
+    return is_corpus(folder) or bool(texts_in(walk(folder)))
 
 
 def _main_manifest(listing: Listing, manifests: list[Path], reading: Reading) -> Path:
@@ -265,10 +281,10 @@ def _main_manifest(listing: Listing, manifests: list[Path], reading: Reading) ->
 
 
 def _refuse_mixed_splits(top: Path, listings: list[Listing]) -> None:
-    named: dict[Path, str | None] = {}
+    named = {path: split for it in listings for path in _stm_sets(it) if (split := split_of(path.name))}
     for below in (listing.path.relative_to(top) for listing in listings if listing.audio_by_stem):
-        if step := next((step for step in [*reversed(below.parents), below] if split_of(step.name)), None):
-            named[top / step] = split_of(step.name)
+        steps = ((top / step, split_of(step.name)) for step in [*reversed(below.parents), below])
+        named.update(islice(((step, split) for step, split in steps if split), 1))
     if len(set(named.values())) > 1:
         raise _ambiguous(f"{top} holds several splits, which must not be mixed", named)
 

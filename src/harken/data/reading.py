@@ -75,9 +75,10 @@ class Reading:
     depends_on: list[Path] = field(default_factory=list)
     """Every file and folder whose change alters the rows. Some may not exist yet."""
 
-    def described(self, problem: Problem, labels: Mapping[str, Any]) -> Problem:
+    def described(self, problem: Problem, labels: Mapping[str, Any] | None) -> Problem:
         """A reader adds what it knows of an unusable row, which only a selection has a use for."""
-        return DescribedProblem(**asdict(problem), labels=labels) if self.options.where else problem
+        is_of_use = self.options.where and labels is not None
+        return DescribedProblem(**asdict(problem), labels=labels or {}) if is_of_use else problem
 
     def note(self, message: str) -> None:
         if (message := unmirrored(message)) in self.notes or len(self.notes) > _MOST_NOTES:

@@ -30,8 +30,11 @@ UNKNOWN = object()
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*(\S.*?)\s*(==|!=|<=|>=|=|<|>|(?<=\s)(?:not )?(?:in|contains)(?=\s))(.*)", re.S)
-_SECOND_CONDITION = re.compile(r"\s(and|or|&&?|\|\|?)\s+\w+\s*[=!<>]", re.IGNORECASE)
+_SECOND_CONDITION = re.compile(r"\s(and|or|&&?|\|\|?)\s+\w+(\s*[=!<>]|\s+(not )?(in|contains)\s)", re.I)
 _QUOTED = re.compile(r"""(['"])(.*)\1""", re.S)
+_IN_QUOTES = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""", re.S)
+_LIST = re.compile(r"\[.*\]|\(.*\)", re.S)
+_ITEM = re.compile(r"""(?:^|,)\s*('[^']*'(?=\s*(?:,|$))|"[^"]*"(?=\s*(?:,|$))|[^,]*)\s*""")
 _DATE = re.compile(r"\d{4}-\d\d(-\d\d.*)?")
 _NEVER_NUMBERS = "id", "speaker", "text", "reference", "hypothesis"
 
@@ -79,14 +82,15 @@ class Condition:
                 "==, !=, <, <=, >, >=, in, not in, contains and not contains. In a shell, put it in quotes."
             )
         field, sign, value = _unquoted(match[1]), match[2].replace("==", "="), match[3].strip()
-        if _SECOND_CONDITION.search(value) and not _QUOTED.fullmatch(value):
+        if _SECOND_CONDITION.search(_IN_QUOTES.sub("_", value)):
             raise HarkenError(
                 f"{shown(written)} holds two conditions. Give each on its own, and a row must meet them all. "
-                "For one of several values, write 'language in de,nl'."
+                "For one of several values, write 'language in de,nl'. If it is one value, put it in quotes."
             )
         if sign in _ORDERS and as_number(value) is None and not _DATE.fullmatch(_unquoted(value)):
             raise HarkenError(f"In {shown(written)}, {sign} needs a number, or a date such as 2024-05-31.")
-        values = value.strip("[]()").split(",") if sign in ("in", "not in") else [value]
+        items = value[1:-1] if _LIST.fullmatch(value) else value
+        values = _ITEM.findall(items) if sign in ("in", "not in") else [value]
         return cls(written, field, sign, tuple(as_text(_unquoted(each)) for each in values))
 
     def holds(self, value: Any) -> bool | None:
@@ -113,7 +117,8 @@ class Condition:
             return text == wanted
         if wanted.lower() in ("true", "false"):  # Python, JSON and spreadsheets each have their own case.
             return text.lower() == wanted.lower()
-        is_code = re.match(r"0\d", text) or re.match(r"0\d", wanted)  # Such as 007.
+        # Such as 007, or one with more digits than a float holds.
+        is_code = re.match(r"0\d", text) or re.match(r"0\d", wanted) or (text + wanted).isdecimal()
         return not is_code and (number := as_number(wanted)) is not None and number == as_number(text)
 
 
@@ -173,7 +178,8 @@ def select(
 def select_rows(rows: Rows, reading: Reading, name: str) -> Rows:
     def labels_of(row: Utterance | Problem, wanted: str) -> Labels | None:
         if isinstance(row, DescribedProblem):
-            return {"id": row.id or UNKNOWN, "text": UNKNOWN, "duration": UNKNOWN, **row.labels}
+            unknown = dict.fromkeys(("text", "duration", "audio", "offset", "channel"), UNKNOWN)
+            return {"id": row.id or UNKNOWN, **unknown, **row.labels}
         if isinstance(row, Problem):
             return {"id": row.id} if row.id and spelling_in(["id"], wanted) else None
         source, seconds = row.source, row.source.duration or UNKNOWN

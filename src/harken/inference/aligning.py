@@ -21,6 +21,7 @@ from harken.decoding.alignment import align_with_fillers
 from harken.errors import HarkenError, StoreError
 from harken.files import replacing, require_safe_output
 from harken.inference import letters
+from harken.inference.captions import SENTENCE_END
 from harken.inference.long_audio import LongAudio
 from harken.inference.recognizer import Recognizer
 from harken.inference.retiming import Cues, Placed, by_recording
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 _MOST_UNPLACED_SECONDS = 3.0
 _LEAST_SEGMENT_SECONDS = 2.0
 _LEAST_SKIPPED_SECONDS = 0.1
+_TELLING_SECONDS = 0.5
+_OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 _UNSPOKEN = regex.compile(r"[\s\p{P}]+")
 
 
@@ -93,7 +96,8 @@ class Aligner:
                 advance(1)
                 if on_row:
                     on_row(results[-1])
-        if missed := sum(end - start for result in results for start, end in result.skipped):
+        missed = sum(end - start for result in results for start, end in result.skipped)
+        if missed and not (reading.options.where or reading.options.limit):  # Other rows may have it.
             log.warning(f"Skipped {missed:.1f} s of speech that the transcripts lack. --json says where.")
         if unheard := [f"{result.id}: {shown(text)}" for result in results for text in result.unheard]:
             log.warning(
@@ -146,19 +150,22 @@ class Aligner:
         by_token, fillers = align_with_fillers(log_probs, tokens, between_words)
         spans = spans_by_character(pieces, by_token)
         seconds = len(log_probs) * self._frame_seconds
+        other = [(self._frame_seconds * start, self._frame_seconds * stop) for start, stop in fillers]
         timed: list[Word] = []
         unplaced: list[int] = []  # Words since the last placed one, that are spoken but cannot be spelled.
         for word, spelling in zip(words, spellings, strict=True):
             if written := spelling.replace(" ", ""):
                 placed = timed_word(written, spans, self._frame_seconds, 0.0, seconds)
-                _share_gap(timed, unplaced, placed.start)
+                _share_gap(timed, unplaced, placed.start, other)
                 timed.append(replace(placed, word=word, confidence=max(1e-4, placed.confidence)))
             else:
                 unplaced += [len(timed)] if any(map(str.isalnum, word)) else []
                 start = timed[-1].end if timed else 0.0
                 timed.append(Word(word, start, start, confidence=0.0))
-        _share_gap(timed, unplaced, seconds)
-        other = [(self._frame_seconds * start, self._frame_seconds * stop) for start, stop in fillers]
+        _share_gap(timed, unplaced, seconds, None)
+        for at in reversed(range(len(timed) - 1)):
+            if _OPENING.fullmatch(timed[at].word) and not timed[at].confidence:
+                timed[at] = replace(timed[at], start=timed[at + 1].start, end=timed[at + 1].start)
         return timed, list(_between_words(other, timed, seconds)), seconds
 
     def _hear(self, blocks: Iterable[np.ndarray]) -> Any:
@@ -208,18 +215,31 @@ def aligner_for(recognizer: Recognizer, batch_seconds: float) -> Aligner:
     return (LetterAligner if by_letters else Aligner)(recognizer, batch_seconds)
 
 
-def _share_gap(timed: list[Word], unplaced: list[int], until: float) -> None:
-    """Spread the `unplaced` words over the time before `until`, next to whichever placed word they follow."""
+def _share_gap(timed: list[Word], unplaced: list[int], until: float, other: list[Interval] | None) -> None:
+    """Spread the `unplaced` words over the time before `until`, beside the placed word that they belong with.
+
+    `other` is the speech that no placed word accounts for, or None if no word is placed at `until`.
+    """
     if not unplaced:
         return
     start, first = timed[unplaced[0]].start, unplaced[0]
     each = min(max(0.0, until - start) / len(unplaced), _MOST_UNPLACED_SECONDS)
-    if not any(word.confidence for word in timed):
+    if other is not None and _leads_on(timed[:first], (start, until), other):
         start = until - each * len(unplaced)
     for index in range(first, len(timed)):
         end = start + each if index in unplaced else start
         timed[index], start = replace(timed[index], start=round(start, 3), end=round(end, 3)), end
     unplaced.clear()
+
+
+def _leads_on(before: Sequence[Word], gap: Interval, other: Sequence[Interval]) -> bool:
+    """Whether what is said in the gap belongs with the word after it: by its sound, or else by the text."""
+    if not any(word.confidence for word in before):
+        return True
+    heard = [(start, end) for start, end in other if gap[0] < (start + end) / 2 < gap[1]]
+    if heard and abs(nearer := (heard[0][0] - gap[0]) - (gap[1] - heard[-1][1])) > _TELLING_SECONDS:
+        return nearer > 0
+    return bool(SENTENCE_END.search(before[-1].word) or _OPENING.fullmatch(before[-1].word))
 
 
 def _between_words(other: Iterable[Interval], words: Sequence[Word], seconds: float) -> Iterator[Interval]:

@@ -11,7 +11,7 @@ from harken.inference.transcription import Segment, Transcription, Word
 _CUE_SECONDS, _CUE_CHARACTERS, _CUE_PAUSE = 6.0, 84, 1.0
 _LINGER_SECONDS = 0.4  # CTC marks where a token is heard, and the word goes on a little.
 _CLINGING = regex.compile(r"[\p{M}\p{Term}\p{Pe}\p{Pf}]+")  # No line starts with a tone mark or a comma.
-_SENTENCE_END = regex.compile(r"\p{STerm}[\p{QMark}\p{Pe}]*$")
+SENTENCE_END = regex.compile(r"\p{STerm}[\p{QMark}\p{Pe}]*$")
 _CLAUSE_END = regex.compile(r"\p{Term}[\p{QMark}\p{Pe}]*$")
 _MARK_SECONDS = 0.25
 
@@ -39,7 +39,7 @@ def split_at_gaps(
 
 def _gap(before: Word, after: Word) -> float:
     """A comma counts as a short pause, and the end of a sentence as twice that."""
-    marks = [mark for mark in (_CLAUSE_END, _SENTENCE_END) if mark.search(before.word)]
+    marks = [mark for mark in (_CLAUSE_END, SENTENCE_END) if mark.search(before.word)]
     return after.start - before.end + _MARK_SECONDS * len(marks)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from harken.data.formats.timed.cues import Cue, CuedUtterance
 from harken.data.loading.clips import InputFormat
 from harken.data.utterance import Problem, Utterance
+from harken.errors import HarkenError
 from harken.inference.segments import Interval, cut
 from harken.inference.transcription import Word
 from harken.text.writing import join_texts, split_units
@@ -27,6 +28,8 @@ _PASSAGE_CHARACTERS = 600
 """The search is exact for two. In a longer text, one cue that is not said could lead it astray."""
 _LEAST_CONFIDENCE = 0.4
 """Of a cue that is said, as a share of the recording's median, which tells how well the model hears."""
+_LEAST_MEDIAN = 0.15
+"""Below this, the words lie wherever the search had to put them."""
 
 
 class Cues:
@@ -54,7 +57,13 @@ class Cues:
         # Such a cue takes frames from its neighbours, so they are judged again once it is gone.
         for spares_neighbours in (True, False):
             means = self._confidences(placed[0])
-            unheard = means < _LEAST_CONFIDENCE * np.median(means[means < np.inf])
+            if (median := np.median(means[means < np.inf])) < _LEAST_MEDIAN:
+                raise HarkenError(
+                    f"The model hears too little of this text: its median confidence is {median:.2f}. Check "
+                    "that the text is this recording's, is no translation, and is under a minute off; or use "
+                    "a model that knows the language."
+                )
+            unheard = means < _LEAST_CONFIDENCE * median
             if spares_neighbours:
                 unheard &= means <= np.minimum(np.r_[np.inf, means[:-1]], np.r_[means[1:], np.inf])
             if not unheard.any():

@@ -105,9 +105,9 @@ def expand(names: Sequence[str], options: ReadOptions) -> tuple[list[Input], lis
             inputs += [Input(str(file), file_source(file)) for file in recordings]
         else:
             raise HarkenError(f"{name} holds no file with the suffix of a recording. Name the files.")
-    if options.where:
-        plain = (Utterance(it.name, "", it.source, it.name, 1) for it in inputs if it.source and not it.row)
-        chosen = {row.id for row in select_rows(plain, Reading(options, warn=True), "the audio files")}
+    plain = [Utterance(it.name, "", it.source, it.name, 1) for it in inputs if it.source and not it.row]
+    if options.where and plain:
+        chosen = {row.id for row in select_rows(iter(plain), Reading(options, warn=True), "the audio files")}
         inputs = [item for item in inputs if item.row or not item.source or item.name in chosen]
     return inputs[: options.limit], files
 

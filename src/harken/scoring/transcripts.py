@@ -93,7 +93,14 @@ def read_transcripts(path: Path, references: Path | None = None) -> list[Transcr
     absent = Transcript("", "", "", flags=("missing",))
     pairs = ((row, heard.get(key, absent)) for key, row in said.items())
     return [
-        replace(row, hypothesis=other.hypothesis, flags=other.flags, fields={**other.fields, **row.fields})
+        replace(
+            other,
+            id=row.id,
+            reference=row.reference,
+            speaker=row.speaker or other.speaker,
+            language=row.language or other.language,
+            fields={**other.fields, **row.fields},
+        )
         for row, other in pairs
     ]
 

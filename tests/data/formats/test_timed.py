@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harken.data import discovery
+from harken.data.audit import audit
 from harken.data.formats.timed.cues import Cue, joined
 from harken.errors import HarkenError
 
@@ -60,7 +61,7 @@ def test_srt_gives_the_words_that_are_said_within_the_recording(read, write, tmp
 
 def test_a_row_is_named_after_its_recording_and_placed_at_its_first_cue(read, write):
     row = read(write("talk.srt", SRT)).kept[1]
-    assert (row.id, row.line, row.fields) == ("talk.wav@5.000+5.000", 15, {"recording": "talk.wav"})
+    assert (row.id, row.line, row.fields["recording"]) == ("talk.wav@5.000+5.000", 15, "talk.wav")
 
 
 def test_vtt_has_voices_and_its_notes_and_identifiers_are_no_words(read, write):
@@ -80,6 +81,26 @@ def test_names_before_every_cue_are_speakers(read, write):
     assert placed(read(write("talk.vtt", subtitles(*cues)))) == expected
 
 
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["HERE'S THE THING: NO.", "ANN: YES.", "ANN: SO.", "OH."], [None, "ANN", "ANN", None]),
+        (["OK: let us go.", "Fine.", "BO (whispering): Now."], [None, None, "BO"]),
+        (["[SPEAKER_00]: a", "SPEAKER_01: b", "SPEAKER_01: c"], ["SPEAKER_00", "SPEAKER_01", "SPEAKER_01"]),
+        (["Maria de la Cruz: A.", "Bo Chen (she/her): B."], ["Maria de la Cruz", "Bo Chen"]),
+    ],
+)
+def test_labels_are_told_from_spoken_words(read, write, texts, expected):
+    path = write("talk.vtt", subtitles(*((at, at + 1, text) for at, text in enumerate(texts))))
+    said = [text.partition(": ")[2] if name else text for name, text in zip(expected, texts, strict=True)]
+    result = read(path, segment_seconds=0)
+    assert ([row.speaker for row in result.kept], result.texts) == (expected, said)
+
+
+def test_a_line_of_spaces_does_not_end_a_cue(read, write):
+    assert read(write("talk.vtt", subtitles((0, 1, " \na"), (2, 3, " ")))).texts == ["a"]
+
+
 def test_rolling_captions_give_each_word_once_and_a_real_repeat_stays(read, write):
     rolling = [
         (0, 2, " \none<00:00:01.000><c> two</c>"),
@@ -93,6 +114,13 @@ def test_rolling_captions_give_each_word_once_and_a_real_repeat_stays(read, writ
 def test_a_cue_that_lingers_ends_where_the_next_starts(read, write):
     path = write("talk.vtt", subtitles((0, 4, "a"), (2, 6, "b")))
     assert placed(read(path, segment_seconds=0)) == [(0, 2, None, "a"), (2, 4, None, "b")]
+    path = write("talk.vtt", subtitles((0, 9, "a"), (2, 6, "b")))
+    assert placed(read(path, segment_seconds=0)) == [(0, 2, None, "a"), (2, 4, None, "b")]
+
+
+def test_cues_beyond_a_recording_that_was_cut_short_are_a_problem(write):
+    found = audit(write("talk.vtt", subtitles((7, 9, "a"), (9, 11, "b"), (11, 12, "c"))))
+    assert (list(found.corpus.texts()), [problem.line for problem in found.problems]) == (["a"], [6])
 
 
 @pytest.mark.parametrize(
@@ -101,6 +129,8 @@ def test_a_cue_that_lingers_ends_where_the_next_starts(read, write):
         ("talk.srt", SRT.replace("00:00:02,600 -->", "00:02,6x -->"), 6),
         ("talk.srt", SRT.encode("cp1252", "ignore"), 4),
         ("talk.vtt", subtitles((0, 1, "a"), (1, 2, "b")).replace("01.000 -->", "01,000 -->"), 6),
+        ("talk.vtt", subtitles((0, 1, "a"), (1, 2, "b")).replace("01.000 -->", "01.000 –>"), 6),
+        ("talk.vtt", subtitles((0, 1, "a\n\nb")), 6),
     ],
 )
 def test_a_malformed_file_is_named_with_its_line_and_stops_no_other(
@@ -118,6 +148,35 @@ def test_subtitles_in_several_languages_need_a_choice(read, write, tmp_path):
     with pytest.raises(HarkenError, match=r"(?s)--tier NAME.*de: talk.de.vtt.*en: talk.en.srt"):
         read(tmp_path)
     assert [(row.text, row.language) for row in read(tmp_path, tier="de").kept] == [("Tag", "de")]
+    assert "only de, en" in read(tmp_path, tier="fr").rejected[0].message
+
+
+def test_a_pattern_is_read_as_a_folder_is(read, write, tmp_path):
+    for day in "ab":
+        (
+            write(f"{day}/t.wav"),
+            write(f"{day}/t.en.srt", SRT),
+            write(f"{day}/t.de.srt", SRT.replace("42", "43")),
+        )
+    write("a/empty.wav"), write("a/empty.srt")
+    result = read(tmp_path / "*/*.srt", tier="en", where="overlap != true")
+    assert [row.fields["recording"] for row in result.kept] == ["a/t.wav"] * 2 + ["b/t.wav"] * 2
+    assert (result.texts[0], result.faults) == (ROWS[0][-1], [(1, "unreadable_text")])
+
+
+def test_a_text_does_not_take_the_recording_of_another(read, write, tmp_path):
+    write("a/talk.srt", SRT.replace("42", "43")), write("talk.srt", SRT)
+    result = read(tmp_path)
+    assert placed(result) == ROWS
+    assert "has no recording" in result.rejected[0].message
+    (tmp_path / "talk.srt").rename(write("b/talk.srt"))
+    assert "have one recording" in read(tmp_path).rejected[0].message
+
+
+def test_what_a_downloader_says_of_a_recording_is_no_manifest(read, write, tmp_path):
+    write("dogs/Dog training.wav"), write("dogs/Dog training.srt", SRT)
+    write("dogs/Dog training.info.json", '{"title": "Dog training"}')
+    assert read(tmp_path / "dogs").texts == [row[-1] for row in ROWS]
 
 
 def test_text_is_found_in_another_folder_and_what_has_no_partner_is_a_problem(read, write, tmp_path):
@@ -142,6 +201,14 @@ def test_folders_of_subtitles_are_splits(write, tmp_path):
     assert list(discovery.splits(tmp_path)) == ["train", "test"]
 
 
+@pytest.mark.parametrize("folder", ["", "stm/"])
+def test_stm_files_of_several_splits_are_not_mixed(read, write, tmp_path, folder):
+    write(f"{folder}train.stm", "talk 1 ann 0 1 a"), write(f"{folder}test.stm", "talk 1 ann 1 2 b")
+    with pytest.raises(HarkenError, match="several splits"):
+        read(tmp_path)
+    assert read(tmp_path / folder / "test.stm").texts == ["b"]
+
+
 @pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
 def test_textgrid_tiers_are_chosen_and_name_their_speakers(read, tmp_path, form):
     praat = pytest.importorskip("praatio.textgrid", reason="The tiers extra is not installed")
@@ -163,6 +230,7 @@ def test_textgrid_tiers_are_chosen_and_name_their_speakers(read, tmp_path, form)
 def test_elan_gives_participants_dependent_tiers_and_its_linked_recording(read, tmp_path):
     eaf = pytest.importorskip("pympi", reason="The tiers extra is not installed").Eaf()
     eaf.add_linked_file("file:///C:/field%20work/talk.wav", mimetype="audio/x-wav", time_origin=500)
+    eaf.add_linked_file("file:///C:/field%20work/talk.mp4", mimetype="video/mp4", time_origin=3000)
     eaf.add_linguistic_type("text", "Symbolic_Association", timealignable=False)
     eaf.add_tier("ref@A")
     eaf.add_tier("tx@A", "text", parent="ref@A", part="Ann")
@@ -195,6 +263,7 @@ def test_stm_keeps_its_segments_and_channels(read, write, tmp_path):
         assert [row.source.channel for row in result.kept] == [0, 1, 1]
         assert result.kept[0].fields["labels"] == ["o", "f0", "female"]
         assert result.faults == [(6, "bad_number"), (7, "missing_audio")]
+    assert read(path, where="speaker != cy").faults == [(6, "bad_number")]
 
 
 spans = st.tuples(

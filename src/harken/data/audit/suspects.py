@@ -11,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from harken.data.utterance import Utterance
 
 _MISHEARD = 0.3  # What a changed letter counts for, beside one that is missing or added. Models misspell.
+_LETTERS_A_DIGIT = 8  # One side may have a number in digits, and the other in words.
 _OTHER_TEXT = 0.6  # The share of the words that are wrong in a text that belongs to another clip.
 
 Reason = Literal["other_text", "words_missing", "words_added", "words_differ", "agrees"]
@@ -32,7 +33,7 @@ class Suspect:
     @classmethod
     def of(cls, row: Utterance, heard: str, words: tuple[list[str], list[str]], doubt: float) -> Self:
         """`words` are those of the text and of `heard`, normalised. `doubt` is from 0 to 1."""
-        runs = list(_runs_that_differ(*words))
+        runs = [run for run in _runs_that_differ(*words) if run[0] != run[1]]
         score = math.hypot(*(_cost(*run) for run in runs)) + doubt
         return cls(row.file, row.line, row.id, round(score, 3), _reason(*words, runs), heard, row.text, row)
 
@@ -56,7 +57,13 @@ def _runs_that_differ(written: Sequence[str], heard: Sequence[str]) -> Iterator[
 
 def _cost(written: str, heard: str) -> float:
     surplus = abs(len(written) - len(heard))
-    return surplus + _MISHEARD * (Levenshtein.distance(written, heard) - surplus)
+    spelt_out = min(surplus, _LETTERS_A_DIGIT * _digits(written, heard))
+    return surplus - spelt_out + _MISHEARD * (Levenshtein.distance(written, heard) - surplus)
+
+
+def _digits(written: str, heard: str) -> int:
+    """Those of the shorter side."""
+    return sum(map(str.isdecimal, written if len(written) < len(heard) else heard))
 
 
 def _reason(written: Sequence[str], heard: Sequence[str], runs: list[tuple[str, str]]) -> Reason:
@@ -65,7 +72,10 @@ def _reason(written: Sequence[str], heard: Sequence[str], runs: list[tuple[str, 
     shared = sum(block.size for block in Levenshtein.opcodes(written, heard).as_matching_blocks())
     if written and heard and shared <= (1 - _OTHER_TEXT) * min(len(written), len(heard)):
         return "other_text"
-    in_text, in_audio = map(len, max(runs, key=lambda run: _cost(*run)))
+    worst = max(runs, key=lambda run: _cost(*run))
+    if _digits(*worst):
+        return "words_differ"
+    in_text, in_audio = map(len, worst)
     if in_audio > 2 * in_text:
         return "words_missing"
     return "words_added" if in_text > 2 * in_audio else "words_differ"

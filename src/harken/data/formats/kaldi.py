@@ -98,7 +98,7 @@ class _Folder:
             number = clips.entries[id][0]
             if self._reading.need_text:
                 fault = BadRow("missing_text", f"The file text has no line for {shown(id)}. Add one.")
-                yield fault.at(clips.path, number, id)
+                yield self._reading.described(fault.at(clips.path, number, id), self._labels(id))
             else:
                 yield self._row(id, "", str(clips.path), number)
 
@@ -108,13 +108,24 @@ class _Folder:
             speaker = values.label(self._speakers.get(id), "utt2spk")
             language = values.label(self._languages.get(id), "utt2lang")
             text = values.string(text, "text")
-            keys = {"utt": id, "spk": speaker or id, "reco": (self._segments.get(id) or id).split()[0]}
-            given = {name: it for kind, name, table in self._fields if (it := table.get(keys[kind]))}
+            given = self._given(id, speaker)
             prompt, fields = values.prompt(given.pop("prompt", None), "prompt"), values.other_fields(given)
             id = values.string(id, "id")
             return Utterance(id, text, source, file, line, speaker, language, prompt, fields)
         except BadRow as fault:
-            return fault.at(file, line, id)
+            return self._reading.described(fault.at(file, line, id), self._labels(id))
+
+    def _given(self, id: str, speaker: str | None) -> dict[str, str]:
+        keys = {"utt": id, "spk": speaker or id, "reco": (self._segments.get(id) or id).split()[0]}
+        return {name: it for kind, name, table in self._fields if (it := table.get(keys[kind]))}
+
+    def _labels(self, id: str) -> dict[str, str | None] | None:
+        """Those of an unusable row, unless its fault lies in them."""
+        try:
+            speaker = self._speakers.get(id)
+            return {**self._given(id, speaker), "speaker": speaker, "language": self._languages.get(id)}
+        except BadRow:
+            return None
 
     def _whole_recording(self, id: str) -> Source:
         return replace(self._recording(id), duration=values.seconds(self._durations.get(id), "utt2dur"))

@@ -61,6 +61,15 @@ class Supervision(_Manifest):
     gender: Any = None
     custom: dict[str, Any] | None = None
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {
+            "gender": self.gender,
+            **(self.custom or {}),
+            "speaker": self.speaker,
+            "language": self.language,
+        }
+
 
 class Cut(_Manifest):
     id: str
@@ -145,7 +154,7 @@ def _supervision_rows(recordings_path: Path, path: Path, reading: Reading) -> Ro
         unused.discard(id := supervision.recording_id)
         absent = BadRow("missing_audio", f"{recordings_path.name} has no recording {shown(id)}. Add it.")
         if isinstance(found := recordings.get(id, absent), BadRow):
-            yield found.at(path, line, supervision.id)
+            yield reading.described(found.at(path, line, supervision.id), supervision.labels)
         else:
             yield _row(supervision, found, 0.0, path, line, reading)
     if unused:
@@ -176,7 +185,7 @@ def _row(
         if start < 0:
             raise BadRow("bad_segment", f"The supervision starts {-start:g} s before its audio. Mend it.")
     except BadRow as fault:
-        return fault.at(path, line, supervision.id)
+        return reading.described(fault.at(path, line, supervision.id), supervision.labels)
     is_whole = start == 0 and abs(supervision.duration - recording.duration) < 1e-6
     source = replace(source, offset=None if is_whole else start, duration=supervision.duration)
     speaker, language = supervision.speaker, supervision.language

@@ -11,7 +11,7 @@ from harken.audio.source import Source
 from harken.data.formats import values
 from harken.data.formats.fields import listed
 from harken.data.formats.librispeech import is_chapter, read_chapter
-from harken.data.formats.timed import TimedTexts, is_timed_text
+from harken.data.formats.timed import TimedTexts, texts_in
 from harken.data.listing import Listing, composed, is_audio, stem_of, suffix_of
 from harken.data.reading import Reading, Rows
 from harken.data.utterance import BadRow, Problem, Utterance, shown
@@ -28,13 +28,9 @@ def has_transcripts(listing: Listing) -> bool:
     return any(is_chapter(name) or (is_audio(name) and _text_beside(name, names)) for name in listing.files)
 
 
-def has_timed_text(listings: Sequence[Listing]) -> bool:
-    return any(is_timed_text(name) for listing in listings for name in listing.files)
-
-
 def read_tree(top: Path, listings: Sequence[Listing], reading: Reading) -> Rows:
     timed: set[Path] = set()
-    if reading.need_text and has_timed_text(listings):  # To be transcribed, a recording is taken whole.
+    if reading.need_text and (files := texts_in(listings)):  # To be transcribed, a recording is taken whole.
         transcribed = {path for listing in listings for path in _transcribed(listing)}
         if transcribed:
             reading.note(
@@ -42,7 +38,7 @@ def read_tree(top: Path, listings: Sequence[Listing], reading: Reading) -> Rows:
                 f"To read that, give a pattern such as '{top}/*.srt'."
             )
         if len(transcribed) < sum(len(listing.audio_by_stem) for listing in listings):
-            yield from (paired := TimedTexts(top, listings, reading)).read_all(transcribed)
+            yield from (paired := TimedTexts(top, listings, reading)).read_all(files, transcribed)
             timed = paired.used
     for listing in listings:
         reading.depends_on.append(listing.path)

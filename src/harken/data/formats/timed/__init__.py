@@ -1,12 +1,14 @@
 """Long recordings with timed text beside them: subtitles, tiers of annotations, or STM."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from harken.audio.reading import AudioError, open_clip
 from harken.audio.source import Source
@@ -35,11 +37,24 @@ def is_timed_text(name: str) -> bool:
 def read(file: File, reading: Reading) -> Rows | None:
     if not is_timed_text(file.path.name):
         return None
-    home = file.path.parent
-    near = [home, *(parent / name for parent in (home, home.parent) for name in _MEDIA_FOLDERS), home.parent]
+    return TimedTexts(file.path.parent, _near([file.path], reading), reading).read_file(file.path)
+
+
+def read_matches(top: Path, texts: Sequence[Path], reading: Reading) -> Rows:
+    """The files that a pattern matches below `top` are one corpus, as those of a folder are."""
+    return TimedTexts(top, _near(texts, reading), reading).read_all(texts, set())
+
+
+def texts_in(listings: Iterable[Listing]) -> list[Path]:
+    return [listing.path / name for listing in listings for name in listing.files if is_timed_text(name)]
+
+
+def _near(texts: Sequence[Path], reading: Reading) -> list[Listing]:
+    """The folders in which their recordings may lie."""
+    homes = dict.fromkeys(folder for text in texts for folder in (text.parent, text.parent.parent))
+    near = dict.fromkeys(home / name for home in homes for name in ("", *_MEDIA_FOLDERS))
     reading.depends_on += near
-    texts = TimedTexts(home, [Listing.of(folder) for folder in dict.fromkeys(near)], reading)
-    return texts.read_file(file.path)
+    return list(map(Listing.of, near))
 
 
 @dataclass(frozen=True)
@@ -54,26 +69,27 @@ class TimedTexts:
     """Pairs timed text with the recordings in some folders. `used` collects those that it has read."""
 
     def __init__(self, top: Path, listings: Sequence[Listing], reading: Reading) -> None:
-        self._top, self._listings, self._reading = top, listings, reading
+        self._top, self._reading = top, reading
+        self._with_texts = {text.parent for text in texts_in(listings)}
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for listing in listings:
             for stem, name in listing.audio_by_stem.items():
                 self._by_stem[stem].append(listing.path / name)
         self.used: set[Path] = set()
 
-    def read_all(self, transcribed: set[Path]) -> Rows:
+    def read_all(self, texts: Iterable[Path], transcribed: set[Path]) -> Rows:
         """A file that cannot be read is one problem. The recordings in `transcribed` are passed over."""
-        files = (it.path / name for it in self._listings for name in it.files if is_timed_text(name))
         by_recording: dict[Path, list[_Pair]] = defaultdict(list)
-        for each in map(self._pair, files):
+        for each in map(self._pair, texts):
             by_recording[each.recording or each.text].append(each)
         for recording, pairs in by_recording.items():
-            if recording in transcribed or not (pair := self._choose(pairs)):
+            if recording in transcribed:
                 continue
-            if pair.recording:
-                self.used.add(pair.recording)
-            self._reading.depends_on.append(pair.text)
+            self.used.add(recording)
+            pair = pairs[0]
             try:
+                pair = self._choose(pairs)
+                self._reading.depends_on.append(pair.text)
                 yield from self._read(pair, transcribed)
             except (ChoiceNeeded, StoreError):
                 raise
@@ -84,9 +100,13 @@ class TimedTexts:
         return self._read(self._pair(path), set())
 
     def _find(self, name: str, text: Path) -> Path | None:
-        """The recording beside the text, or else the only one of that name. `name` may have its suffix."""
+        """The recording beside the text, or else the only one of that name. `name` may have its suffix.
+
+        A folder with timed text of its own keeps its recordings, since names such as `intro` recur.
+        """
         found = self._by_stem.get(composed(stem_of(name) if is_audio(name) else name), [])
-        found = [path for path in found if path.parent == text.parent] or found
+        beside = [path for path in found if path.parent == text.parent]
+        found = beside or [path for path in found if path.parent not in self._with_texts]
         return found[0] if len(found) == 1 else None
 
     def _pair(self, text: Path) -> _Pair:
@@ -98,17 +118,26 @@ class TimedTexts:
             name = stem_of(name)
         return _Pair(text, recording, stem[len(name) + 1 :]) if name else _Pair(text, None)
 
-    def _choose(self, pairs: list[_Pair]) -> _Pair | None:
+    def _choose(self, pairs: list[_Pair]) -> _Pair:
         if self._reading.options.tier and any(suffix_of(it.text.name) in (".vtt", ".srt") for it in pairs):
             chosen = [pair for pair in pairs if is_chosen(pair.version, self._reading)]
-            pairs = chosen or [pair for pair in pairs if not pair.version]
+            others = ", ".join(dict.fromkeys(pair.version for pair in pairs))
+            if not (pairs := chosen or [pair for pair in pairs if not pair.version]):
+                raise HarkenError(
+                    f"The recording has no version that was asked for, only {others}. Add --tier."
+                )
         if len(versions := {pair.version or "''": pair.text.name for pair in pairs}) > 1:
             raise ChoiceNeeded(f"{pairs[0].recording} has several versions of its text", versions)
         pairs = sorted(pairs, key=lambda pair: SUFFIXES.index(suffix_of(pair.text.name)))
         if pairs[1:]:
             first, second = (suffix_of(pair.text.name) for pair in pairs[:2])
+            if first == second:
+                raise HarkenError(
+                    f"{pairs[0].text} and {pairs[1].text} have one recording, {pairs[0].recording}. "
+                    "Put each beside its own."
+                )
             self._reading.note(f"Where a recording has both, its {first} is read and its {second} is not.")
-        return pairs[0] if pairs else None
+        return pairs[0]
 
     def _read(self, pair: _Pair, transcribed: set[Path]) -> Rows:
         path, recording, kind = pair.text, pair.recording, suffix_of(pair.text.name)
@@ -117,14 +146,17 @@ class TimedTexts:
             return
         if kind == ".eaf":
             elan = Elan(path)
-            linked = {self._find(name, path): origin for name, origin in elan.media.items()}
-            recording = recording or next(filter(None, linked), None)
+            linked = {name: self._find(name, path) for name in elan.media}
+            recording = recording or next(filter(None, linked.values()), None)
         if recording is None:
             raise HarkenError(f"{path} has no recording. Put one of the same name beside it.")
         if recording in transcribed:
             return
         if kind == ".eaf":
-            cues = elan.cues(linked.get(recording, 0.0), self._reading)
+            # A video and its sound may share a stem, and each has its own origin.
+            names = [recording.name, *(name for name, found in linked.items() if found == recording)]
+            origin = next((elan.media[name] for name in names if name in elan.media), 0.0)
+            cues = elan.cues(origin, self._reading)
         elif kind == ".textgrid":
             cues = read_textgrid(path, self._reading)
         else:
@@ -146,7 +178,9 @@ class TimedTexts:
         for name, cues in by_name.items():
             if not (recording := self._find(name, path)):
                 fault = f"No one recording near the file is named {shown(name)}. Put it beside the file."
-                yield from (BadRow("missing_audio", fault).at(path, cue.line) for cue in cues)
+                for cue in cues:
+                    problem = BadRow("missing_audio", fault).at(path, cue.line)
+                    yield self._reading.described(problem, _labels(cue, name, None))
             elif recording not in transcribed:
                 yield from self._rows(([cue] for cue in cues), path, recording, None)
 
@@ -157,22 +191,26 @@ class TimedTexts:
         is_inside = recording.is_relative_to(self._top)
         name = recording.relative_to(self._top).as_posix() if is_inside else recording.name
         runs = list(runs)
+        # A cue may stay on the screen after the sound ends. If one starts there, the sound is cut short.
+        if any(cue.start >= seconds for run in runs for cue in run):
+            runs = [[*part] for run in runs for _, part in groupby(run, lambda cue: cue.end > seconds)]
+            seconds = math.inf
         crossed = overlapped([cue for run in runs for cue in run])
-        for earlier, run in pairwise([(), *runs]):
+        for earlier, run in zip([(), *runs], runs, strict=False):
             first, channel = run[0], run[0].channel if width > 1 else None
             start, end = min(cue.start for cue in run), max(cue.end for cue in run)
-            try:  # The last cue may stay on the screen for longer than the sound lasts.
-                duration = values.span(start, min(end, seconds) if start < seconds else end)
+            try:
+                duration = values.span(start, min(end, seconds))
             except BadRow as fault:
-                yield fault.at(path, first.line)
+                yield self._reading.described(fault.at(path, first.line), _labels(first, name, language))
                 continue
             if duration > max(_LONGEST_SECONDS, self._reading.options.segment_seconds):
                 remedy = "`harken align MODEL DATA --segments OUT.jsonl` cuts them"
                 self._reading.note(f"Some cues last over {_LONGEST_SECONDS} s, and are kept whole. {remedy}.")
             id = f"{name}@{start:.3f}+{duration:.3f}" + ("" if channel is None else f"#{channel}")
-            fields = {"recording": name, **first.fields}
-            if not crossed.isdisjoint(run):
-                id, fields["overlap"] = f"{id}:{first.speaker}", True
+            fields = {"recording": name, **first.fields, "overlap": not crossed.isdisjoint(run)}
+            if fields["overlap"]:
+                id += f":{first.speaker}"
                 remedy = "--where 'overlap != true' (in training, data.where) leaves those rows out"
                 self._reading.note(f"Speakers sometimes talk at once, and a row has one's words. {remedy}.")
             source = Source(str(recording), offset=start, duration=duration, channel=channel)
@@ -191,6 +229,10 @@ class TimedTexts:
                 (*run,),
                 timeline=timeline,
             )
+
+
+def _labels(cue: Cue, recording: str, language: str | None) -> dict[str, Any]:
+    return {**cue.fields, "recording": recording, "speaker": cue.speaker, "language": language}
 
 
 def _length_and_channels(recording: Path) -> tuple[float, int]:

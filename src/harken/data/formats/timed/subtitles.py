@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -17,7 +18,9 @@ from harken.text.writing import collapse_spaces, join_texts
 from harken.textfiles import read_lines
 
 _TIMES = re.compile(r"\s*\S*\d\s*-+ ?>\s*\d+:|\s*\d+:\d.*-+ ?>")
-_VOICE = re.compile(r"<v(?:\.\S+)?\s+([^>]+)>")
+_SPACES_AFTER_TIMES = re.compile(r"(-->.*)\n[ \t]+(?=\n)")
+_NO_CUE = re.compile(r"(NOTE|STYLE|REGION|WEBVTT)\b")
+_VOICE = re.compile(r"<v(?:\.\S+)?\s+([^>]+)>|^\[([^\[\]\n]+)\]:", re.M)
 _STYLE = re.compile(r"<rt>.*?</rt>|</?[A-Za-z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}|[\u200e\u200f]")
 _BREAK = re.compile(r"<br\s*/?>|\\N", re.IGNORECASE)
 # Round brackets also hold what is said aside, so they go only with capitals or a whole line inside.
@@ -25,8 +28,11 @@ _SOUND = regex.compile(
     r"\[[^\[\]]*\]|【[^【】]*】|\(\p{Lu}{2}[^\p{Ll}()]*\)|^[-–—\s]*[(（][^()（）]*[)）]\s*$|[♩-♬]|^# | #$",
     regex.M,
 )
-_TURN = re.compile(r"\s*(>>+|[-–—](?![\d-]))\s*")
-_NAME = regex.compile(r"(\p{Lu}[\p{L}\p{M}.'’-]*(?: [\p{Lu}\d#][\p{L}\p{M}\d.'’-]*){0,3})\s*:(?:\s+|$)")
+_TURN = re.compile(r"^\s*(>>+|[-–—](?![\d-]))\s*")
+# Up to four words, with particles such as "de la" between them, and perhaps a remark in brackets.
+_NAME = regex.compile(
+    r"(\p{Lu}[\w.'’-]*(?:(?: \p{Ll}{1,3}){0,2} [\p{Lu}\d#][\w.'’-]*){0,3})(?:\s*\([^()]*\))?\s*:(?:\s+|$)"
+)
 
 
 def read_srt(path: Path) -> list[Cue]:
@@ -46,8 +52,10 @@ def read_vtt(path: Path) -> list[Cue]:
     text, lines = _text_and_cue_lines(path)
     if not text.lstrip().startswith("WEBVTT"):
         raise HarkenError(f"{path} does not start with WEBVTT. Add that line, or if it is SRT, rename it.")
-    try:
-        captions = webvtt.from_string(text.lstrip()).captions
+    if stray := _stray_line(text):  # A blank line ends a cue, so a player would not show what follows.
+        raise _malformed(path, stray, "00:01:02.500 --> 00:01:04.000")
+    try:  # YouTube opens cues with a line of spaces, at which the library would end them.
+        captions = webvtt.from_string(_SPACES_AFTER_TIMES.sub(r"\1\n<c></c>", text.lstrip())).captions
     except webvtt.errors.MalformedCaptionError:
         captions = []
     if len(captions) != len(lines):  # The format has a player skip such a cue in silence.
@@ -61,6 +69,16 @@ def read_vtt(path: Path) -> list[Cue]:
 def _text_and_cue_lines(path: Path) -> tuple[str, list[int]]:
     lines = list(read_lines(path, keep_blank=True))
     return "".join(f"{line}\n" for _, line in lines), [at for at, line in lines if _TIMES.match(line)]
+
+
+def _stray_line(text: str) -> int | None:
+    """The first of a block of WebVTT that has no times, and is no header or note."""
+    line = 1
+    for block in text.split("\n\n"):
+        if (words := block.lstrip()) and not _has_times(block) and not _NO_CUE.match(words):
+            return line + block.count("\n", 0, len(block) - len(words))
+        line += block.count("\n") + 2
+    return None
 
 
 def _has_times(text: str) -> bool:
@@ -78,16 +96,18 @@ def _malformed(path: Path, line: int, example: str) -> HarkenError:
 def _spoken(cues: Sequence[Cue]) -> list[Cue]:
     cues = in_order(cues)
     texts = _unrolled([_lines(cue.text) for cue in cues])
-    # Meeting software names the speaker of every cue. Elsewhere only a name in capitals is surely one.
+    # Meeting software names the speaker of every cue.
     all_named = sum(bool(_NAME.match(lines[0])) for lines in texts if lines) > max(1, 0.8 * len(texts))
+    unmarked = (_TURN.sub("", line) for lines in texts for line in lines or ())
+    uses = Counter(name[1] for name in map(_NAME.match, unmarked) if name)
     spoken = []
     for cue, lines in zip(cues, texts, strict=True):
-        speakers: list[str | None] = [html.unescape(name).strip() for name in _VOICE.findall(cue.text)]
+        speakers: list[str | None] = [html.unescape(a or b).strip() for a, b in _VOICE.findall(cue.text)]
         said: list[str] = []
         for line in lines or ():
             if turn := _TURN.match(line):
                 line = line[turn.end() :]
-            if (name := _NAME.match(line)) and (name[1].isupper() or (all_named and not said)):
+            if (name := _NAME.match(line)) and (_is_label(name, uses) or (all_named and not said)):
                 line = line[name.end() :]
                 speakers += [None, name[1]] if said and not speakers else [name[1]]
             elif turn and said:
@@ -99,8 +119,14 @@ def _spoken(cues: Sequence[Cue]) -> list[Cue]:
     return [*map(_until, spoken, spoken[1:]), *spoken[-1:]]
 
 
+def _is_label(name: regex.Match[str], uses: Counter[str]) -> bool:
+    """It is in capitals. One that does not recur must also come before a sentence that is not."""
+    rest = name.string[name.end() :]
+    return name[1].isupper() and (uses[name[1]] > 1 or not (rest.isupper() or rest[:1].islower()))
+
+
 def _lines(marked: str) -> list[str]:
-    plain = _SOUND.sub(" ", html.unescape(_STYLE.sub("", _BREAK.sub("\n", marked))))
+    plain = _SOUND.sub(" ", html.unescape(_STYLE.sub("", _BREAK.sub("\n", _VOICE.sub("", marked)))))
     return list(filter(None, map(collapse_spaces, plain.split("\n"))))
 
 
@@ -118,5 +144,5 @@ def _unrolled(texts: Sequence[list[str]]) -> list[list[str] | None]:
 
 def _until(cue: Cue, following: Cue) -> Cue:
     """A cue often stays on the screen after the next has come."""
-    lingers = cue.speaker == following.speaker and cue.start < following.start < cue.end <= following.end
+    lingers = cue.speaker == following.speaker and cue.start < following.start < cue.end
     return replace(cue, end=following.start) if lingers and following.has_words else cue
