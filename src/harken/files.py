@@ -3,6 +3,7 @@
 import codecs
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -33,8 +34,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "harken"
 
 
+def require_local(out: Path) -> None:
+    """`Path` would take `s3://bucket` for a folder named `s3:`."""
+    if re.fullmatch(r"[a-z][a-z0-9+]+:", next(iter(out.parts), "")):
+        raise HarkenError(
+            f"Harken does not write to {out.parts[0]}// URLs. Give a local path, and upload that."
+        )
+
+
 def require_safe_output(out: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
     """Refuse to write a text file over one of the files `inputs`, a recording, or any other binary file."""
+    require_local(out)
     if not out.is_file() or _is_stream(out):
         return
     for path in filter(None, set(inputs)):

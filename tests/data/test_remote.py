@@ -293,7 +293,37 @@ def test_labelled_and_unlabelled_audio_share_the_cache(bucket):
     assert stream.loader[0].unreadable == []
 
 
-@pytest.mark.parametrize("form", ["http://me:hush@{}/a.wav", "http://{}/a.wav?x=1&X-Amz-Signature=hush"])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_lapsed_credentials_stop_the_steps_with_a_plain_message(web, num_workers):
+    web.files = LAYOUTS["m.jsonl"]
+    corpus = audit(Path(f"{web.url}/m.jsonl")).corpus
+    remote.forget()
+    web.RequestHandlerClass = type("Refusing", (Handler,), {"do_HEAD": refuse, "do_GET": refuse})
+    clips, augmenter = Clips(corpus, InputFormat(16000)), AugmentSpec().build(16000)
+    loader = StepLoader(Plan([corpus.seconds], 1.0, seed=0), clips, list_of_one, augmenter, 9)
+    with pytest.raises(StoreError, match=r"^http.*is forbidden"):
+        next(start_workers(loader, 0, num_workers, pin=False))
+
+
+def refuse(handler):
+    handler.send_error(403)
+
+
+def test_a_pattern_that_matches_no_recording_is_an_error(bucket):
+    bucket(CLIPS)
+    with pytest.raises(HarkenError, match=r"\*\.flac"):
+        expand(["memory://bucket/clips/*.flac"], ReadOptions())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://me:hush@{}/a.wav",
+        "smb://me:p@hush@{}/a.wav",
+        "http://{}/a.wav?x=1&X-Amz-Signature=hush",
+        "http://{}/a.wav?jwt=hush",
+    ],
+)
 def test_credentials_in_a_url_are_refused_and_never_shown(web, harken_cli, tmp_path, form):
     url = form.format(web.url[7:])
     manifest = write_manifest(tmp_path / "m.jsonl", [{"audio": url, "text": "a"}, {"audio": url, "text": 1}])

@@ -1,7 +1,10 @@
 """Audio with no text: a teacher's labels, the model's own, and replay."""
 
+import csv
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from small import batch_for, demo_rows, final_weights, read_jsonl, small_model, 
 from tones import reader, speech
 
 import harken
+from harken.data.audit import audit
 from harken.data.reading import ReadOptions
 from harken.inference.recognizer import Recognizer
 from harken.training import labelling, module
@@ -68,12 +72,42 @@ def test_labelling_resumes_and_devices_share_it(tones, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         job.manifest(tmp_path, ["cpu"], resumes=False)
     manifest = job.manifest(tmp_path, ["cpu", "cpu"], resumes=False)
-    assert sorted(map(int, written)) == [0, 2, 2, 4, 6]
+    assert len(written) == len(set(written)) + 1 > 3  # Only the interrupted part is made again.
     texts = [" ".join(word for word, _, _ in speech(count)[1]) for count in range(3, 10)]
     assert [row["text"] for row in read_jsonl(manifest)] == texts
     assert [row["id"] for row in read_jsonl(manifest.with_name("rejected.jsonl"))] == ["silent"]
     with pytest.raises(harken.HarkenError, match=r"(?s)1 of the 9 clips.*broken\.wav.*max_lost_share"):
         replace(job, max_lost_share=0.1).manifest(tmp_path, ["cpu"], resumes=False)
+    count = len(written)
+    soundfile.write(tmp_path / "audio/10.wav", speech(10)[0], 16000)
+    assert len(read_jsonl(replace(job, min_confidence=0.1).manifest(tmp_path, ["cpu"], resumes=False))) == 8
+    assert len(written) == count + 1
+
+
+def test_corpora_with_the_same_ids_and_a_remap_give_rows_that_train(tones, tmp_path):
+    (tmp_path / "v2").mkdir()
+    for count in (3, 4):
+        soundfile.write(tmp_path / f"v2/{count}.wav", speech(count)[0], 16000)
+        write_jsonl(tmp_path / f"{count}.jsonl", [{"id": "a", "audio": f"{tmp_path}/{count}.wav"}])
+    options = ReadOptions(remap=f"{tmp_path}={tmp_path}/v2")
+    job = Labelling("unlabelled", sorted(tmp_path.glob("*.jsonl")), options, 0.0, "m")
+    manifest = job.manifest(tmp_path / "v2", ["cpu"], resumes=False)
+    assert len(audit(manifest, job.options_for(manifest)).corpus) == 2
+
+
+@pytest.mark.parametrize("has_teacher", [False, True])
+def test_no_stretch_of_a_scored_recording_is_trained_on(trained, tmp_path, has_teacher):
+    rows = demo_rows(48)[1::2]
+    soundfile.write(
+        tmp_path / "talk.wav", np.concatenate([soundfile.read(it["audio_filepath"])[0] for it in rows]), 16000
+    )
+    dev = [{"audio_filepath": str(tmp_path / "talk.wav"), "offset": 1.0, "duration": 1.0, "text": "a"}]
+    settings = {"data.unlabelled": str(tmp_path / "*.wav"), "data.min_confidence": 0, "data.limit": 4}
+    settings |= {"teacher": str(trained)} if has_teacher else {}
+    _, data = harken.build("ctc_conformer", train=demo_rows(48)[::8], dev=dev, overrides=settings)
+    loader = data.prepared.loader if has_teacher else data.prepared.streams[0].loader
+    offsets = [row.source.offset for row in loader.clips.corpus if row.source.path.endswith("talk.wav")]
+    assert min(offsets) >= 2
 
 
 def test_a_folder_of_the_users_is_not_taken_for_labels(tmp_path):
@@ -113,6 +147,7 @@ def test_a_teacher_alone_needs_no_text_at_all(train, trained, tmp_path):
         (["data.unlabelled={audio}", "data.train=null"], "Set teacher=MODEL"),
         (["data.unlabelled={audio}", "teacher=nowhere"], "nowhere does not exist"),
         (["data.unlabelled={dev}"], "is in the dev or test set"),
+        (["run_dir=s3://bucket/run"], "does not write to s3:// URLs"),
         (["data.replay={audio}"], "starts from nothing"),
     ],
 )
@@ -158,6 +193,18 @@ def test_self_training_starts_late_and_resumes_exactly(train, tmp_path, monkeypa
     torch.testing.assert_close(
         final_weights(tmp_path / "run"), final_weights(tmp_path / "whole"), atol=0, rtol=0
     )
+
+
+def test_a_lost_unlabelled_clip_leaves_the_plan_as_it_was(train, tmp_path):
+    (tmp_path / "raw").mkdir()
+    for at, row in enumerate(demo_rows(48)[1::2]):
+        shutil.copy(row["audio_filepath"], tmp_path / f"raw/{at}{Path(row['audio_filepath']).suffix}")
+    settings = f"data.unlabelled={tmp_path / 'raw'}", "data.min_confidence=1"
+    assert "unlabelled: 24 clips" in train(*settings).err
+    with (tmp_path / "run/metrics.csv").open() as table:
+        assert {row["self_labelled_share"] for row in csv.DictReader(table)} - {""} == {"0"}
+    next((tmp_path / "raw").iterdir()).unlink()
+    assert "unlabelled: 24 clips" in train(*settings, "trainer.max_steps=6").err
 
 
 def test_replay_trains_on_the_untouched_models_own_text(train_family, hub, tmp_path, monkeypatch):

@@ -13,12 +13,14 @@ PROTOCOLS = (
 """Stores of files. Some of fsspec's other protocols open local files or run code at a row's request."""
 _MIRRORS = "remote/listings"
 URL_START = r"^[A-Za-z][A-Za-z0-9+]+://"
-_FROM_PATHLIB = re.compile(rf"({'|'.join(PROTOCOLS)}):/(?!/)(.*)", re.DOTALL)  # It drops one slash.
+_FROM_PATHLIB = re.compile(r"([a-z][a-z0-9+]+):/(?!/)(.*)", re.DOTALL)  # It drops one slash.
 _PASSWORD = re.compile(
-    r"(?<=:/)(/?)[^/\s:@]*:(?!\d+/)[^\s@]*@|(?<=http:/)(/?)[^/\s]*@|(?<=https:/)(/?)[^/\s]*@"
+    r"(?<=:/)(/?)[^/\s:@]*:(?!\d+/)[^\s@]*@(?:[^/\s]*@)?|(?<=http:/)(/?)[^/\s]*@|(?<=https:/)(/?)[^/\s]*@"
 )
 """A secret key may hold a slash. Digits before one are a port."""
-_SIGNATURE = re.compile(r"\?(?:\S*&)?[\w-]*(?:sig|token|key|credential|password|secret|auth)[\w-]*=\S*", re.I)
+_SIGNATURE = re.compile(
+    r"\?(?:\S*&)?(?:code|[\w-]*(?:sig|token|key|credential|password|secret|jwt|auth(?!or=))[\w-]*)=\S*", re.I
+)
 
 
 def is_url(location: str) -> bool:

@@ -20,7 +20,7 @@ from harken.data.loading.augmentation import AugmentSpec
 from harken.data.reading import Texts
 from harken.data.spec import DataSpec
 from harken.decoding.search import Search
-from harken.files import expand_home
+from harken.files import expand_home, require_local
 from harken.models.base import AnyEncoder, AnyModel, Architecture
 from harken.pretrained.source import pin_sources
 from harken.spec import Spec
@@ -245,4 +245,5 @@ class Experiment(Spec):
     def folder(self) -> Path:
         name = f"{self.data.name}-{self.debug}" if self.debug else self.data.name
         folder = expand_home(self.run_dir or Path("runs", self.recipe, name)) / (self.variant or "")
+        require_local(folder)
         return folder / "fast_dev_run" if self.trainer.fast_dev_run else folder

@@ -98,9 +98,9 @@ def audio_files(folder: Path) -> list[Path]:
     return [listing.path / name for listing in listings for name in listing.files if is_audio(name)]
 
 
-def remote_recordings(url: str) -> list[str]:
-    """The one that the URL names, or those in its folder."""
-    path = locate(Path(url))
+def recordings_at(place: Path) -> list[str]:
+    """Those that a URL or a pattern names, or that lie in the URL's folder."""
+    path = locate(place)
     return list(map(location_of, audio_files(path) if path.is_dir() else _matches_of(path)))
 
 

@@ -35,10 +35,10 @@ _OF_A_SET = re.compile(r"tarred|recordings|supervisions", re.IGNORECASE)
 
 def locate(path: Path) -> Path:
     """The absolute path of a local corpus, or that of a remote one's likeness, brought up to date."""
+    if not path.is_absolute() and (url := url_of(path)):
+        return _mirror(url)
     if path.is_absolute() or path.exists():
         return path.absolute()
-    if url := url_of(path):
-        return _mirror(url)
     if _HUB_NAME.fullmatch(path.as_posix()) and not path.parent.exists():
         try:
             return _mirror(f"hf://datasets/{path.as_posix()}")

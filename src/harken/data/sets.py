@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from harken.console import progress_bar
-from harken.data.audit import audit, overlap
+from harken.data.audit import audit, overlap, shares_sound
 from harken.data.corpus import Corpus, python_values
 from harken.data.reading import ReadOptions
 from harken.data.screening import LeftOut, describe_losses, describe_seconds
@@ -61,11 +61,12 @@ class Audited:
     left_out: dict[str, list[LeftOut]]
 
     @classmethod
-    def of(cls, paths: SetPaths, options: SplitOptions) -> Self:
+    def of(cls, paths: SetPaths, options: SplitOptions, own: Mapping[Path, ReadOptions] = {}) -> Self:
+        """A path that is in `own` is read with those options."""
         audited = cls({split: {} for split in paths}, {split: [] for split in paths})
         for split, parts in paths.items():
             for name, path in parts.items():
-                audited.corpora[split][name], losses = _audit(path, options.of_split(split))
+                audited.corpora[split][name], losses = _audit(path, own.get(path) or options.of_split(split))
                 if not len(audited.corpora[split][name]) and split != "test":
                     raise HarkenError(f"No row of {path} can be used:\n{describe_losses(losses)}")
                 audited.left_out[split] += losses
@@ -80,12 +81,14 @@ def make_sets(audited: Audited, spec: DataSpec) -> Sets:
     train, dev, test = (audited.corpora[split] for split in ("train", "dev", "test"))
     _require_whole("data.test", audited.left_out["test"])
     Corpus.concat([*train.values(), *dev.values(), *test.values()])  # Refuses audio mixed with features.
+    train = without_scored(train, [*dev.values(), *test.values()])
     for split, parts in (("dev", dev), ("test", test)):
         if parts:
             _require_no_model_labels(f"data.{split}", join(parts))
             _report_overlap(join(train), join(parts), split, spec.allow_overlap or split == "dev")
     if not dev:
         train, dev = _split_off_dev(train, spec)
+        train = without_scored(train, list(dev.values()))
     if dev and not any(map(str.strip, join(dev).texts())):
         raise HarkenError(
             "The dev set has no words, so it cannot tell a good model from a bad one. Set data.dev."
@@ -125,6 +128,27 @@ def _split_off_dev(corpora: dict[str, Corpus], spec: DataSpec) -> tuple[dict[str
     train = {name: corpus.select(~held[name]) for name, corpus in corpora.items()}
     dev = {name: corpora[name].select(rows[held[name][rows]]) for name, rows in by_people.items()}
     return train, {name: corpus for name, corpus in dev.items() if len(corpus)}
+
+
+def without_scored(train: dict[str, Corpus], scored: Sequence[Corpus]) -> dict[str, Corpus]:
+    """Less the model-labelled rows that hold dev or test audio, such as a transcribed part."""
+    return {name: unscored(name, corpus, scored, model_labelled(corpus)) for name, corpus in train.items()}
+
+
+def unscored(name: str, corpus: Corpus, scored: Sequence[Corpus], among: np.ndarray) -> Corpus:
+    """`corpus`, without those rows of the mask `among` that share sound with the `scored` sets."""
+    if not (scored and among.any()):
+        return corpus
+    shared = among.copy()
+    shared[among] = shares_sound(corpus.select(among), Corpus.concat(scored))
+    if shared.all():
+        raise HarkenError(f"Every clip of {name} is in the dev or test set. Give it other audio.")
+    if shared.any():
+        log.warning(
+            f"{shared.sum():,} clips of {name}, such as '{corpus.select(shared)[0].id}', hold audio of the "
+            "dev or test set, and so are not trained on."
+        )
+    return corpus.select(~shared)
 
 
 def model_labelled(corpus: Corpus) -> np.ndarray:

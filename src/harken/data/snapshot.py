@@ -14,7 +14,7 @@ import pyarrow as pa
 from harken.audio.reading import AudioError, read_clip
 from harken.data.corpus import UTTERANCE_COLUMNS, Corpus, MappedTable
 from harken.data.screening import LeftOut
-from harken.data.sets import Audited, Sets
+from harken.data.sets import Audited, Sets, without_scored
 from harken.data.spec import DataSpec
 from harken.data.utterance import Utterance
 from harken.files import replacing
@@ -39,6 +39,8 @@ def recall(now: Audited, folder: Path, spec: DataSpec) -> Sets | None:
     """
     if not (kept := _load(folder, now)):
         return None
+    train = without_scored(now.corpora["train"], [*kept["dev"].values(), *kept["test"].values()])
+    now = Audited(now.corpora | {"train": train}, now.left_out)
     sources = {"train": "train", "dev": "dev" if now.corpora["dev"] else "train", "test": "test"}
     if sum(len(part) for parts in kept.values() for part in parts.values()) <= now.num_rows:
         return None

@@ -19,7 +19,7 @@ import numpy as np
 from harken.audio.reading import open_clip
 from harken.audio.source import Source
 from harken.audio.splitting import spans_of_sound
-from harken.audio.urls import url_of
+from harken.audio.urls import is_url, redacted, url_of
 from harken.console import console, progress_bar
 from harken.data import discovery
 from harken.data.listing import is_audio, walk
@@ -94,8 +94,12 @@ def expand(names: Sequence[str], options: ReadOptions) -> tuple[list[Input], lis
                     f"{name} is a corpus, and recordings that its rows do not name are passed over: "
                     f"{len(unlisted):,}, such as {examples(map(str, unlisted))}. To read one, give its path."
                 )
-        elif url := url_of(name):
-            inputs += [Input(each, Source(each)) for each in discovery.remote_recordings(url)]
+        elif url_of(name) or ("*" in name and not path.exists()):
+            if not (found := discovery.recordings_at(path)):
+                raise HarkenError(f"{redacted(name)} names no recording. Mend the address or the pattern.")
+            inputs += [
+                Input(each, Source(each) if is_url(each) else file_source(Path(each))) for each in found
+            ]
         elif not path.exists():
             fault = f"{name} does not exist. Give audio files, a folder of them, or a corpus."
             inputs.append(Input(name, None, error=fault))
@@ -121,6 +125,7 @@ def _from_row(row: Utterance | Problem) -> Input:
 
 def cut(inputs: Sequence[Input], piece_seconds: float = PIECE_SECONDS) -> Iterator[Input]:
     """Inputs of a length that trains, each with a row that has its duration, or else with an error."""
+    uses = Counter(item.row.id for item in inputs if item.row)  # Corpora may have the same ids.
     with progress_bar("Cutting at pauses", len(inputs)) as advance:
         for item, stem in zip(inputs, _unique_stems(inputs), strict=True):
             try:
@@ -136,7 +141,8 @@ def cut(inputs: Sequence[Input], piece_seconds: float = PIECE_SECONDS) -> Iterat
                     yield replace(item, source=None)
                     continue
                 row = item.row or Utterance(stem, "", source, item.name, 1)
-                row = replace(row, source=source, id=f"{row.id}-{number:04}" if sources[1:] else row.id)
+                name = stem if uses[row.id] > 1 else row.id
+                row = replace(row, source=source, id=f"{name}-{number:04}" if sources[1:] else name)
                 yield Input(item.audio, source, row.id, row=row)
             advance(1)
 

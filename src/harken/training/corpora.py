@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import filelock
 import numpy as np
 
 from harken.config.auto import CorpusFacts
@@ -19,7 +20,8 @@ from harken.data.audit import audit
 from harken.data.corpus import Corpus
 from harken.data.reading import ReadOptions
 from harken.data.screening import LeftOut, describe_losses, require_enough
-from harken.data.sets import Audited, Sets, join, make_sets
+from harken.data.sets import Audited, Sets, join, make_sets, unscored
+from harken.data.spec import DataSpec
 from harken.errors import HarkenError
 from harken.inference.transcribing import PIECE_SECONDS
 from harken.pretrained.source import Pretrained, pin_sources
@@ -57,16 +59,19 @@ class Corpora:
         options = ReadOptions(remap=data.remap, allow_commands=data.allow_commands)
         job = partial(Labelling, options=options, max_lost_share=data.max_lost_share)
 
-        def manifest(labelling: Labelling) -> Path:
+        def manifest(labelling: Labelling) -> tuple[Path, ReadOptions]:
             if draft.trainer.fast_dev_run:
                 labelling = replace(labelling, most_seconds=_TRIAL_SECONDS)
-            return labelling.manifest(folder.labels if folder else None, devices, resumes=bool(earlier))
+            path = labelling.manifest(folder.labels if folder else None, devices, resumes=bool(earlier))
+            return path, labelling.options_for(path)
 
+        own: dict[Path, ReadOptions] = {}
         unlabelled = job("unlabelled", list(data.unlabelled.values()))
         if draft.teacher:
             taught = replace(unlabelled, teacher=draft.teacher, min_confidence=data.min_confidence)
-            paths["train"] = paths["train"] | {"model-labelled": manifest(taught)}
-        audited = Audited.of(paths, data.read_options)
+            labels, own_options = manifest(taught)
+            paths["train"], own[labels] = paths["train"] | {"model-labelled": labels}, own_options
+        audited = Audited.of(paths, data.read_options, own)
         sets = (earlier and folder and snapshot.recall(audited, folder.sets, data)) or make_sets(
             audited, data
         )
@@ -87,10 +92,7 @@ class Corpora:
         if data.unlabelled and not draft.teacher:  # A model does badly on clips far longer than it knows.
             longest = float(np.clip(seconds.max(), _LEAST_PIECE_SECONDS, PIECE_SECONDS))
             jobs.append(replace(unlabelled, piece_seconds=longest))
-        streams = {
-            each.setting: _stream(each.setting, manifest(each), options, sets, data.max_lost_share)
-            for each in jobs
-        }
+        streams = {each.setting: _stream(each.setting, *manifest(each), sets, data) for each in jobs}
         return cls(sets, streams, download_seconds)
 
     def facts(self, normalizer: Normalizer) -> CorpusFacts:
@@ -125,21 +127,23 @@ def _start(experiment: Experiment) -> str:
     )
 
 
-def _stream(name: str, manifest: Path, options: ReadOptions, sets: Sets, max_lost_share: float) -> Corpus:
-    checked = audit(manifest, options)
-    corpus = checked.corpus
-    if left_out := list(map(LeftOut, checked.problems)):
-        require_enough(name, left_out, corpus.seconds, max_lost_share, "")
+def _stream(name: str, manifest: Path, options: ReadOptions, sets: Sets, data: DataSpec) -> Corpus:
+    """Its rows are kept as a run's sets are, so that a lost clip does not shift the plan."""
+    checked, folder = audit(manifest, options), manifest.with_name("sets")
+    corpus, left_out = checked.corpus, list(map(LeftOut, checked.problems))
+    now = Audited(
+        {"train": {name: corpus}, "dev": {}, "test": {}}, {"train": left_out, "dev": [], "test": []}
+    )
+    if recalled := snapshot.recall(now, folder, data):
+        corpus, left_out = recalled.train[name], recalled.left_out["train"]
+    if left_out:
+        require_enough(name, left_out, corpus.seconds, data.max_lost_share, "")
         log.warning(f"{len(left_out)} rows of data.{name} are left out.\n{describe_losses(left_out)}")
-    scored = [digest for part in (*sets.dev.values(), *sets.test.values()) for digest in part.array("digest")]
-    if (shared := np.isin(corpus.array("digest"), scored)).all():
-        raise HarkenError(f"Every clip of data.{name} is in the dev or test set. Give it other audio.")
-    if shared.any():
-        log.warning(
-            f"{shared.sum():,} clips of data.{name}, such as '{corpus.select(shared)[0].id}', are in the dev "
-            "or test set, and so are not trained on."
-        )
-    return corpus.select(~shared)
+    with filelock.FileLock(manifest.parent.with_suffix(".lock")):
+        if not folder.exists():
+            snapshot.keep(Sets({name: corpus}, {}, {}, {}), folder)
+    scored = [*sets.dev.values(), *sets.test.values()]
+    return unscored(f"data.{name}", corpus, scored, np.ones(len(corpus), bool))
 
 
 def _warn_of_two_styles(sets: Sets, normalizer: Normalizer) -> None:

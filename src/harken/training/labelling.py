@@ -1,7 +1,8 @@
 """Audio with no text becomes a manifest: cut to lengths that train and, given a teacher, labelled.
 
 The work is kept in a folder, part by part. So it resumes after a kill, and any number of devices and
-processes share it, each taking the next part that no other has locked.
+processes share it, each taking the next part that no other has locked. A part is named after
+what it holds, so another threshold, or one more recording, does not cost the labels that are made.
 """
 
 import hashlib
@@ -10,16 +11,20 @@ import logging
 import math
 import shutil
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import filelock
 import numpy as np
 
+from harken.audio import remote
+from harken.audio.urls import is_url
 from harken.console import progress_bar
 from harken.data.audit.cache import source_stamp
 from harken.data.manifest import ManifestLines
@@ -34,6 +39,7 @@ from harken.inference.transcribing import PIECE_SECONDS, Input, cut, expand, lab
 log = logging.getLogger(__name__)
 
 _PART_ROWS = 100
+"""On average. A part ends at a piece whose id hashes so, which holds when others come or go."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Labelling:
         if root and resumes and (root / self.setting / name).exists():
             return root / self.setting / name
         inputs = expand([str(path) for path in self.paths], self.options)[0]
-        key = self._key(inputs)
+        key = self._digest(self, [(item.source, item.row) for item in inputs], _stamps(inputs))
         folder = root / self.setting if root else cache_folder() / "labels" / key
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock, stamp = filelock.FileLock(folder.with_suffix(".lock")), folder / "key"
@@ -65,9 +71,11 @@ class Labelling:
             if folder.exists() and not stamp.exists() and any(folder.iterdir()):
                 raise HarkenError(f"{folder} exists, and Harken did not write it. Choose another run_dir.")
             if not (stamp.exists() and stamp.read_text() == key):
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                stamp.touch()
+                folder.mkdir(exist_ok=True)
+                stamp.write_text("")
+                for stale in set(folder.iterdir()) - {stamp, folder / "parts"}:
+                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+                (folder / "remap.json").write_text(json.dumps(self.options.remap))
                 self._write_pieces(inputs, folder / "pieces.jsonl")
                 stamp.write_text(key)
         if not (folder / name).exists():
@@ -76,11 +84,23 @@ class Labelling:
                 self._filter(parts, folder / name)
         return folder / name
 
-    def _key(self, inputs: Sequence[Input]) -> str:
-        """Changes with the settings, the audio and the teacher's files."""
-        audio = [(item.source, item.row, item.source and source_stamp(item.source)) for item in inputs]
-        teacher = [file.stat().st_mtime_ns for file in sorted(model_files(self.teacher or ""))]
-        return hashlib.sha256(ascii((self, audio, self.teacher and teacher)).encode()).hexdigest()[:16]
+    def options_for(self, manifest: Path) -> ReadOptions:
+        """Its paths are remapped already, by the rules with which it was made."""
+        applied = json.loads(manifest.with_name("remap.json").read_text())
+        later = tuple(rule for rule in self.options.remap if rule not in applied)
+        return self.options.model_copy(update={"remap": later})
+
+    def _digest(self, *facts: object) -> str:
+        """Also changes with the teacher's files."""
+        teacher = self.teacher and [file.stat().st_mtime_ns for file in sorted(model_files(self.teacher))]
+        return hashlib.sha256(ascii((self.teacher, teacher, self.task, facts)).encode()).hexdigest()[:16]
+
+    def _parts(self, pieces: Sequence[Input], folder: Path) -> dict[Path, Sequence[Input]]:
+        ends = (at for at, it in enumerate(pieces, 1) if zlib.crc32(it.name.encode()) % _PART_ROWS == 0)
+        rows = [piece.row and replace(piece.row, file="", line=0) for piece in pieces]
+        stamps = _stamps(pieces)
+        spans = starmap(slice, pairwise(sorted({0, *ends, len(pieces)})))
+        return {folder / self._digest(rows[span], stamps[span]): pieces[span] for span in spans}
 
     def _write_pieces(self, inputs: Sequence[Input], file: Path) -> None:
         if self.most_seconds < math.inf:
@@ -99,9 +119,7 @@ class Labelling:
             self._report(faults, count, "cannot be read")
 
     def _label(self, folder: Path, devices: Sequence[str]) -> list[Path]:
-        pieces = expand([str(folder / "pieces.jsonl")], ReadOptions())[0]
-        starts = range(0, len(pieces), _PART_ROWS)
-        parts = {folder / "parts" / f"{start:09}": pieces[start : start + _PART_ROWS] for start in starts}
+        parts = self._parts(expand([str(folder / "pieces.jsonl")], ReadOptions())[0], folder / "parts")
         if not (waiting := [file for file in parts if not file.exists()]):
             return list(parts)
         (folder / "parts").mkdir(exist_ok=True)
@@ -186,6 +204,13 @@ class Labelling:
             raise HarkenError(f"{message}\nMend them, or raise data.max_lost_share to use the rest.")
         if faults:
             log.warning(message)
+
+
+def _stamps(inputs: Sequence[Input]) -> list[int]:
+    """Each changes with its audio, and when that can be read again."""
+    urls = list({item.source.path for item in inputs if item.source and is_url(item.source.path)})
+    versions = dict(zip(urls, remote.versions(urls), strict=True))
+    return [versions.get(it.source.path) or source_stamp(it.source) if it.source else 0 for it in inputs]
 
 
 def _lines(files: Sequence[Path]) -> Iterator[str]:

@@ -56,6 +56,8 @@ class StepReport:
     blank_share: float | None
     parts: dict[str, float]
     """This rank's terms of `loss`, by name."""
+    self_labelled_share: float | None = None
+    """Of the unlabelled clips that the model was to label, those with a confident text."""
 
     @property
     def skipped(self) -> bool:
@@ -170,7 +172,7 @@ class SpeechModule(LightningModule):
         self.model.in_first_stage = self.steps_done < self.first_stage_steps
         sums, count = torch.zeros(3, device=self.device), 0  # The loss, blank frames and all frames.
         self._parts: dict[str, Tensor] = {}
-        own_labels = self._self_labelled(step)
+        own_labels, offered = self._self_labelled(step)
         batches, statistics = self._weighted_batches(step), self._statistics
         batches += [(batch, 1.0) for batch in own_labels]
         num_samples = sum(int(batch.inputs.lengths.sum()) for batch in own_labels)
@@ -191,7 +193,8 @@ class SpeechModule(LightningModule):
                 if loss.blanks is not None:
                     sums[1:] += loss.blanks
                 self._parts |= {name: part + self._parts.get(name, 0) for name, part in loss.parts.items()}
-        counts = to_device(torch.tensor([count, seconds, len(step.unreadable)]), self.device)
+        kept = sum(len(batch.ids) for batch in own_labels)
+        counts = to_device(torch.tensor([count, seconds, len(step.unreadable), kept, offered]), self.device)
         self._totals = ranks.total(torch.cat([sums, counts]))
         optimizer: Any = self.optimizers()
         with self._full_precision():
@@ -221,7 +224,7 @@ class SpeechModule(LightningModule):
         grads = [weight.grad for weight in self._weights if weight.grad is not None]
         norm = total_norm(grads)
         totals = torch.cat([self._totals, torch.stack([norm, *self._parts.values()])]).tolist()
-        loss_sum, blanks, frames, count, seconds, num_unreadable, raw_norm, *parts = totals
+        loss_sum, blanks, frames, count, seconds, num_unreadable, kept, offered, raw_norm, *parts = totals
         count = max(count, 1)  # A step may hold nothing but empty transcripts.
         scale = self._loss_divisor * self.trainer.world_size / count
         self.report = StepReport(
@@ -232,6 +235,7 @@ class SpeechModule(LightningModule):
             lr,
             blanks / frames if frames else None,
             {name: part / count for name, part in zip(self._parts, parts, strict=True)},
+            kept / offered if offered else None,
         )
         if self.report.skipped:  # Every rank has the same totals and gradients, so all skip together.
             optimizer.zero_grad()
@@ -301,16 +305,19 @@ class SpeechModule(LightningModule):
                 targets[name].copy_(whole(value))
         return self.prepared.saved.model
 
-    def _self_labelled(self, step: StepBatches) -> list[Batch]:
-        """The averaged weights label them, since a model soon collapses on the labels of its latest ones."""
+    def _self_labelled(self, step: StepBatches) -> tuple[list[Batch], int]:
+        """The confident rows, and the number that were labelled.
+
+        The averaged weights label them, since a model soon collapses on the labels of its latest ones.
+        """
         batches = step.unlabelled if isinstance(step, MixedStep) else []
         if not (batches and self.experiment.schedule.self_trains(self.steps_done, self.max_steps)):
-            return []
+            return [], 0
         with self._full_precision(), self._average.applied(self.model.eval()):
             found = [self_labelled(self.model, each, self.experiment.data.min_confidence) for each in batches]
         torch.clear_autocast_cache()  # It may hold casts of the averaged weights.
         self.model.train()
-        return [batch for batch in found if batch]
+        return [batch for batch in found if batch], sum(len(batch.ids) for batch in batches)
 
     def _weighted_batches(self, step: StepBatches) -> list[tuple[Batch, float]]:
         """Sharded ranks gather weights for each batch, so all must run the same number."""

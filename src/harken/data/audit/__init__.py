@@ -1,6 +1,10 @@
 """Reads every row and clip of a corpus once, before training, and says which cannot be used and why."""
 
+import os
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +16,8 @@ from harken.data.audit.rules import judge, warnings_about
 from harken.data.corpus import Corpus
 from harken.data.reading import ReadOptions
 from harken.data.utterance import Problem, Utterance
+
+_TOUCH_SECONDS = 0.01  # Segments that only meet may overlap by their rounding.
 
 
 @dataclass(frozen=True)
@@ -52,3 +58,21 @@ def overlap(a: Corpus, b: Corpus) -> Overlap:
         audio=list(zip(a.select(in_a), b.select(in_b), strict=True)),
         speakers=sorted(set(a.speakers) & set(b.speakers)),
     )
+
+
+def shares_sound(corpus: Corpus, other: Corpus) -> np.ndarray:
+    """Whether each row is a copy of one of `other`, or holds some of the same stretch of a recording."""
+    shares = np.isin(corpus.array("digest"), other.array("digest")) & (corpus.array("peak") != 0)
+    spans: dict[tuple[str, str | None], list[tuple[float, float]]] = defaultdict(list)
+    for recording, span in _stretches(other):
+        spans[recording].append(span)
+    for row, (recording, (start, end)) in enumerate(_stretches(corpus)):
+        shares[row] |= any(min(end, b) - max(start, a) > _TOUCH_SECONDS for a, b in spans.get(recording, ()))
+    return np.asarray(shares)
+
+
+def _stretches(corpus: Corpus) -> Iterator[tuple[tuple[str, str | None], tuple[float, float]]]:
+    real_path = lru_cache(os.path.realpath)
+    for row, seconds in zip(corpus, corpus.seconds.tolist(), strict=True):
+        start = row.source.offset or 0.0
+        yield (real_path(row.source.path), row.source.member), (start, start + seconds)

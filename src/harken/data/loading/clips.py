@@ -12,13 +12,14 @@ from harken.audio import remote_cache
 from harken.audio.reading import AudioError, open_clip, read_clip
 from harken.audio.resampling import resample, resample_blocks, resampled_length
 from harken.audio.source import Source
+from harken.audio.urls import is_url
 from harken.console import progress_bar
 from harken.data.audit.cache import source_stamp
 from harken.data.corpus import Corpus
 from harken.data.loading.cache import ClipCache
 from harken.data.loading.shards import Shards
 from harken.data.loading.speed import change_speed, length_at
-from harken.errors import HarkenError
+from harken.errors import HarkenError, StoreError
 from harken.files import expand_home
 
 
@@ -124,7 +125,12 @@ class Clips:
         return clip
 
     def _decode(self, row: int, source: Source) -> np.ndarray:
-        clip, rate = read_clip(source)
+        try:
+            clip, rate = read_clip(source)
+        except AudioError as error:  # The audit could read it, so the credentials have lapsed.
+            if error.reason == "inaccessible_audio" and is_url(source.path):
+                raise StoreError(f"{error} Then run the command again.") from None
+            raise
         if (len(clip), rate) != (self.corpus.num_samples[row], self.corpus.sample_rates[row]):
             raise AudioError("audio_changed", f"{source.path} has changed since it was checked. Restore it.")
         return self.input_format.convert(clip, rate, name=source.path)

@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from harken.data.loading.cache import UnnamedFile
 from harken.data.loading.steps import StepBatches, StepLoader
+from harken.errors import StoreError
 from harken.signals import STOP_SIGNALS
 
 _MOST_WORKERS = 8
@@ -46,7 +47,7 @@ def _cores_of_a_rank(num_devices: int) -> int:
 def start_workers(loader: StepLoader, first_step: int, num_workers: int, pin: bool) -> Iterator[StepBatches]:
     """The steps from `first_step` on. The workers end when the iterator is dropped."""
     steps = DataLoader(
-        loader,
+        _Reporting(loader),
         sampler=count(first_step),
         batch_size=None,
         num_workers=num_workers,
@@ -54,7 +55,26 @@ def start_workers(loader: StepLoader, first_step: int, num_workers: int, pin: bo
         worker_init_fn=_set_up_worker,
     )
     with _stop_signals_blocked():
-        return iter(steps)
+        return map(_raised, iter(steps))
+
+
+class _Reporting(Dataset[StepBatches | StoreError]):
+    """torch would put the worker's traceback into the message of an outage."""
+
+    def __init__(self, loader: StepLoader) -> None:
+        self._loader = loader
+
+    def __getitem__(self, step: int) -> StepBatches | StoreError:
+        try:
+            return self._loader[step]
+        except StoreError as error:
+            return error
+
+
+def _raised(step: StepBatches | StoreError) -> StepBatches:
+    if isinstance(step, StoreError):
+        raise step
+    return step
 
 
 @contextmanager

@@ -22,6 +22,7 @@ WINDOW = 50
 PATIENCE = 200
 """Steps after the warm-up. CTC always begins by predicting blanks."""
 _ALL_BLANK = 0.998
+_FEW_LABELS = 0.1
 _RISE, _LEAST_RISE = 1.5, 0.5
 
 
@@ -55,7 +56,9 @@ class Watchdog(Callback):
                 log.warning(f"Skipping an utterance that can no longer be read. {problem}")
                 if self._folder and module.trainer.is_global_zero:
                     self._folder.list_left_out([self._unreadable[key]], append=True)
-        if len(self._unreadable) > module.experiment.data.max_lost_share * len(module.prepared.num_tokens):
+        num_rows = len(module.prepared.num_tokens)
+        num_rows += sum(len(stream.loader.clips.corpus) for stream in module.prepared.streams)
+        if len(self._unreadable) > module.experiment.data.max_lost_share * num_rows:
             raise HarkenError(
                 f"More than data.max_lost_share of the training data has become unreadable:\n"
                 f"{describe_losses(list(self._unreadable.values()))}\n"
@@ -105,6 +108,14 @@ class Health(Callback):
                 f"The run seems to be diverging: by step {step:,} the loss has risen from "
                 f"{self._lowest_loss:.2f} to {loss:.2f}. The likely cause is too high an {lr}, or too short "
                 "a warm-up.",
+            )
+        shares = [report.self_labelled_share for report in self._recent]
+        if all(share is not None and share < _FEW_LABELS for share in shares):
+            self._warn(
+                "few_labels",
+                f"At step {step:,} the model is sure of almost none of its labels for data.unlabelled, so it "
+                "learns little from that audio. Lower data.min_confidence, raise schedule.labelled_share, or "
+                "set teacher=MODEL.",
             )
         blank_share = statistics.fmean(report.blank_share or 0.0 for report in self._recent)
         if (

@@ -42,8 +42,12 @@ class Metrics(Callback):
 
     def _means(self) -> dict[str, float]:
         taken, seconds = self._taken(), time.monotonic() - self._since
-        blank_shares = [report.blank_share for report in taken if report.blank_share is not None]
-        return ({"blank_share": statistics.fmean(blank_shares)} if blank_shares else {}) | {
+        shares = {
+            name: statistics.fmean(values)
+            for name in ("blank_share", "self_labelled_share")
+            if (values := [value for report in taken if (value := getattr(report, name)) is not None])
+        }
+        return shares | {
             "skipped_steps": sum(report.skipped for report in self._recent),
             "loss": statistics.fmean(report.loss for report in taken),
             "lr": self._recent[-1].lr,
