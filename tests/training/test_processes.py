@@ -55,10 +55,10 @@ for arguments in json.loads(sys.argv[1]):
     assert main(["train", *arguments]) == 0
 """
 PAIRS = [
-    *((case, "ddp") for case in ("ctc", "fewer clips than ranks", "ctc_attention", "tdt", "slam")),
-    *((case, "fsdp") for case in ("ctc", "ctc_attention", "rnnt", "slam", "slam with lora", "whisper")),
-    ("parakeet", "fsdp"),
+    *((case, "ddp") for case in ("fewer clips than ranks", "ctc_attention", "tdt", "slam")),
+    *((case, "fsdp") for case in ("ctc_attention", "rnnt", "slam", "whisper", "parakeet")),
 ]
+"""The cases "ctc" and "slam with lora" run on two ranks in the tests that interrupt them."""
 
 
 @pytest.fixture(scope="module")
