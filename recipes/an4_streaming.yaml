@@ -13,6 +13,13 @@ baseline:
   parameters: 939432
   departures:
     - The dev set is 6 held-out speakers.
+  measured:
+    wer: {1: 5.43}
+    minutes: 10.9
+    command: harken reproduce an4_streaming data.root=AN4
+    commit: "ea2057a"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an AMD EPYC (Zen 5) beside other work, in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}

@@ -12,12 +12,12 @@ baseline:
   source: No figure is published. The target is Harken's goal, and the encoder's own WER on test-clean is 3.4.
   parameters: 13932800
   measured:
-    wer: {1: 3.59}
-    minutes: 110.0
+    wer: {1: 3.74}
+    minutes: 66.9
     command: harken train recipe=minilibrispeech_slam_asr data.train=train-clean-5 data.test=test-clean-sample
-    commit: "c0c5a91"
+    commit: "ea2057a"
     data_fingerprint: "a58f07ae224633e0f7eb216d92f60c60"
-    hardware: One thread of an AMD EPYC (Zen 3) beside other work, in fp32.
+    hardware: One thread of an AMD EPYC (Zen 5) beside other work, in fp32.
 
 size: tiny
 pretrained_lr_factor: null
