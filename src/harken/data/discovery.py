@@ -17,7 +17,7 @@ from harken.data.formats.kaldi import read_kaldi
 from harken.data.formats.lhotse import has_better_view
 from harken.data.formats.sidecar import has_transcripts, read_tree
 from harken.data.formats.timed import SUFFIXES as TIMED_SUFFIXES
-from harken.data.formats.timed import is_timed_text, read_matches, texts_in
+from harken.data.formats.timed import is_timed_text, lists_recordings, read_matches, texts_in
 from harken.data.listing import Listing, composed, is_audio, stem_of, suffix_of, walk
 from harken.data.mirror import locate, naming_urls, with_urls
 from harken.data.reading import Reading, ReadOptions, Rows
@@ -69,7 +69,7 @@ def splits(path: Path) -> dict[str, Path]:
     top = locate(path)
     with progress_bar(f"Looking through {location_of(path)}", None), naming_urls():
         listing = _descend(top)[-1]
-        parts = {} if _is_kaldi(listing) else _splits(listing, _manifests_in(listing))
+        parts = {} if _is_kaldi(listing) else _splits(listing, _manifests_in(listing) or _stm_splits(listing))
     return {name: Path(location_of(part)) for name, part in parts.items()}
 
 
@@ -157,7 +157,8 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
     *wrappers, listing = _descend(folder)
     reading.depends_on += [step.path for step in (*wrappers, listing)]
     manifests = [] if _is_kaldi(listing) else _manifests_in(listing)
-    if not _is_kaldi(listing) and (parts := _splits(listing, manifests)):
+    sets = manifests or (_stm_splits(listing) if reading.need_text else [])
+    if not _is_kaldi(listing) and (parts := _splits(listing, sets)):
         raise _ambiguous(f"{folder} holds several splits, which must not be mixed", parts.values())
     if manifests:
         return _read_path(_main_manifest(listing, manifests, reading), reading)
@@ -169,7 +170,7 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
     has_text = any(map(has_transcripts, listings)) or (has_audio and texts_in(listings))
     if not has_text and (reading.need_text or not has_audio):
         raise _no_corpus(folder, [*wrappers, *listings], has_audio)
-    _refuse_mixed_splits(listing.path, listings)
+    _refuse_mixed_splits(listing.path, listings, reading.need_text)
     if others := _passed_over(listings):
         reading.note(others)
     return read_tree(listing.path, listings, reading)
@@ -212,8 +213,8 @@ def _candidates_in(listing: Listing) -> list[Path]:
 
 def _is_about_one_clip(name: str, listing: Listing) -> bool:
     """As `talk.json` is, or a downloader's `talk.info.json`."""
-    stems = stem_of(name), stem_of(stem_of(name))
-    return name.lower().endswith(".json") and any(composed(stem) in listing.audio_by_stem for stem in stems)
+    stem = composed(stem_of(name).removesuffix(".info"))
+    return name.lower().endswith(".json") and stem in listing.audio_by_stem
 
 
 def _manifests_in(listing: Listing) -> list[Path]:
@@ -240,7 +241,7 @@ def _has_text(path: Path) -> bool:
 
 
 def _splits(listing: Listing, manifests: list[Path]) -> dict[str, Path]:
-    named = {path: split for path in manifests or _stm_sets(listing) if (split := split_of(path.name))}
+    named = {path: split for path in manifests if (split := split_of(path.name))}
     listed = set(named.values())
     for name in listing.folders:
         if (split := split_of(name)) and split not in listed and _holds_text(listing.path / name):
@@ -252,10 +253,8 @@ def _splits(listing: Listing, manifests: list[Path]) -> dict[str, Path]:
     return {split if kinds.count(split) == 1 else path.name: path for path, split in ordered}
 
 
-def _stm_sets(listing: Listing) -> list[Path]:
-    """The STM files that are named for no one recording, and so list a set of them."""
-    names = (name for name in listing.files if suffix_of(name) == ".stm")
-    return [listing.path / name for name in names if composed(stem_of(name)) not in listing.audio_by_stem]
+def _stm_splits(listing: Listing) -> list[Path]:
+    return [path for path in texts_in([listing]) if split_of(path.name) and lists_recordings(path)]
 
 
 def _holds_text(folder: Path) -> bool:
@@ -280,11 +279,11 @@ def _main_manifest(listing: Listing, manifests: list[Path], reading: Reading) ->
     return manifest
 
 
-def _refuse_mixed_splits(top: Path, listings: list[Listing]) -> None:
-    named = {path: split for it in listings for path in _stm_sets(it) if (split := split_of(path.name))}
+def _refuse_mixed_splits(top: Path, listings: list[Listing], need_text: bool) -> None:
+    named = {path: split_of(path.name) for listing in listings if need_text for path in _stm_splits(listing)}
     for below in (listing.path.relative_to(top) for listing in listings if listing.audio_by_stem):
-        steps = ((top / step, split_of(step.name)) for step in [*reversed(below.parents), below])
-        named.update(islice(((step, split) for step, split in steps if split), 1))
+        if step := next((step for step in [*reversed(below.parents), below] if split_of(step.name)), None):
+            named[top / step] = split_of(step.name)
     if len(set(named.values())) > 1:
         raise _ambiguous(f"{top} holds several splits, which must not be mixed", named)
 

@@ -39,7 +39,11 @@ def recall(now: Audited, folder: Path, spec: DataSpec) -> Sets | None:
     """
     if not (kept := _load(folder, now)):
         return None
-    train = without_scored(now.corpora["train"], [*kept["dev"].values(), *kept["test"].values()])
+    scored = [*kept["dev"].values(), *kept["test"].values()]
+    digests = [digest for part in scored for digest in part.array("digest")]
+    today = (part for parts in now.corpora.values() for part in parts.values())
+    scored += [part.select(np.isin(part.array("digest"), digests)) for part in today]  # They may have moved.
+    train = without_scored(now.corpora["train"], scored)
     now = Audited(now.corpora | {"train": train}, now.left_out)
     sources = {"train": "train", "dev": "dev" if now.corpora["dev"] else "train", "test": "test"}
     if sum(len(part) for parts in kept.values() for part in parts.values()) <= now.num_rows:

@@ -63,7 +63,8 @@ class Labelling:
         if root and resumes and (root / self.setting / name).exists():
             return root / self.setting / name
         inputs = expand([str(path) for path in self.paths], self.options)[0]
-        key = self._digest(self, [(item.source, item.row) for item in inputs], _stamps(inputs))
+        stamps = _stamps(inputs, asks_stores=self.most_seconds == math.inf)  # A draw reads few of them.
+        key = self._digest(self, [(item.source, item.row) for item in inputs], stamps)
         folder = root / self.setting if root else cache_folder() / "labels" / key
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock, stamp = filelock.FileLock(folder.with_suffix(".lock")), folder / "key"
@@ -73,7 +74,7 @@ class Labelling:
             if not (stamp.exists() and stamp.read_text() == key):
                 folder.mkdir(exist_ok=True)
                 stamp.write_text("")
-                for stale in set(folder.iterdir()) - {stamp, folder / "parts"}:
+                for stale in set(folder.iterdir()) - {stamp, folder / "parts", folder / "pieces.audio"}:
                     shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
                 (folder / "remap.json").write_text(json.dumps(self.options.remap))
                 self._write_pieces(inputs, folder / "pieces.jsonl")
@@ -86,7 +87,8 @@ class Labelling:
 
     def options_for(self, manifest: Path) -> ReadOptions:
         """Its paths are remapped already, by the rules with which it was made."""
-        applied = json.loads(manifest.with_name("remap.json").read_text())
+        rules = manifest.with_name("remap.json")
+        applied = json.loads(rules.read_text()) if rules.exists() else []
         later = tuple(rule for rule in self.options.remap if rule not in applied)
         return self.options.model_copy(update={"remap": later})
 
@@ -206,9 +208,9 @@ class Labelling:
             log.warning(message)
 
 
-def _stamps(inputs: Sequence[Input]) -> list[int]:
+def _stamps(inputs: Sequence[Input], asks_stores: bool = True) -> list[int]:
     """Each changes with its audio, and when that can be read again."""
-    urls = list({item.source.path for item in inputs if item.source and is_url(item.source.path)})
+    urls = list({it.source.path for it in inputs if asks_stores and it.source and is_url(it.source.path)})
     versions = dict(zip(urls, remote.versions(urls), strict=True))
     return [versions.get(it.source.path) or source_stamp(it.source) if it.source else 0 for it in inputs]
 

@@ -66,7 +66,7 @@ def test_a_row_is_named_after_its_recording_and_placed_at_its_first_cue(read, wr
 
 def test_vtt_has_voices_and_its_notes_and_identifiers_are_no_words(read, write):
     content = (
-        "WEBVTT - a title\n\nSTYLE\n::cue { color: red }\n\nNOTE check this\n\nintro\n"
+        "WEBVTT - a title\n\nKind: captions\n\nSTYLE\n::cue { color: red }\n\nNOTE check this\n\nintro\n"
         "00:01.000 --> 00:02.000 align:start\n<v.loud Ann Lee><c.red>Hi</c> &lt;b&gt;</v>\n\n"
         "00:02.000 --> 00:03.000\n<v Bo><ruby>今日<rt>きょう</rt></ruby>\nは\n\n"
         "00:04.000 --> 00:05.000\n- Yes: you.\n- BO: No.\n"
@@ -115,7 +115,7 @@ def test_a_cue_that_lingers_ends_where_the_next_starts(read, write):
     path = write("talk.vtt", subtitles((0, 4, "a"), (2, 6, "b")))
     assert placed(read(path, segment_seconds=0)) == [(0, 2, None, "a"), (2, 4, None, "b")]
     path = write("talk.vtt", subtitles((0, 9, "a"), (2, 6, "b")))
-    assert placed(read(path, segment_seconds=0)) == [(0, 2, None, "a"), (2, 4, None, "b")]
+    assert placed(read(path)) == [(0, 9, None, "a b")]
 
 
 def test_cues_beyond_a_recording_that_was_cut_short_are_a_problem(write):
@@ -171,6 +171,16 @@ def test_a_text_does_not_take_the_recording_of_another(read, write, tmp_path):
     assert "has no recording" in result.rejected[0].message
     (tmp_path / "talk.srt").rename(write("b/talk.srt"))
     assert "have one recording" in read(tmp_path).rejected[0].message
+
+
+@pytest.mark.parametrize("name", ["p", "p/*/*.stm", "p/*/*.srt"])
+def test_each_text_takes_the_nearest_recording_whatever_their_name_suggests(read, write, tmp_path, name):
+    for folder, stem in (("a", "the_test"), ("b", "the_test"), ("b", "train_travel")):
+        write(f"p/{folder}/audio/{stem}.wav")
+        write(f"p/{folder}/{stem}.stm", f"{stem} 1 ann 0 1 {folder}")
+        write(f"p/{folder}/{stem}.srt", f"1\n00:00:00,000 --> 00:00:01,000\n{folder}\n")
+    rows = read(tmp_path / name).kept
+    assert [(row.text, row.fields["recording"][0]) for row in rows] == [("a", "a"), ("b", "b"), ("b", "b")]
 
 
 def test_what_a_downloader_says_of_a_recording_is_no_manifest(read, write, tmp_path):

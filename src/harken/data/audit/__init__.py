@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow.compute as pc
 
 from harken.audio.urls import location_of
 from harken.console import progress_bar
@@ -66,7 +67,9 @@ def shares_sound(corpus: Corpus, other: Corpus) -> np.ndarray:
     spans: dict[tuple[str, str | None], list[tuple[float, float]]] = defaultdict(list)
     for recording, span in _stretches(other):
         spans[recording].append(span)
-    for row, (recording, (start, end)) in enumerate(_stretches(corpus)):
+    names = (pc.replace_substring_regex(each.column("path"), ".*/", "") for each in (corpus, other))
+    alike = np.flatnonzero(pc.is_in(*names).to_numpy())
+    for row, (recording, (start, end)) in zip(alike, _stretches(corpus.select(alike)), strict=True):
         shares[row] |= any(min(end, b) - max(start, a) > _TOUCH_SECONDS for a, b in spans.get(recording, ()))
     return np.asarray(shares)
 

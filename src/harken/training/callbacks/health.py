@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -56,9 +56,11 @@ class Watchdog(Callback):
                 log.warning(f"Skipping an utterance that can no longer be read. {problem}")
                 if self._folder and module.trainer.is_global_zero:
                     self._folder.list_left_out([self._unreadable[key]], append=True)
-        num_rows = len(module.prepared.num_tokens)
-        num_rows += sum(len(stream.loader.clips.corpus) for stream in module.prepared.streams)
-        if len(self._unreadable) > module.experiment.data.max_lost_share * num_rows:
+        # Each stream has a manifest of its own, and its own share to lose.
+        streams = (stream.loader.clips.corpus for stream in module.prepared.streams)
+        sizes = {corpus[0].file: len(corpus) for corpus in streams} | {"": len(module.prepared.num_tokens)}
+        lost = Counter(file if file in sizes else "" for file, *_ in self._unreadable)
+        if any(count > module.experiment.data.max_lost_share * sizes[file] for file, count in lost.items()):
             raise HarkenError(
                 f"More than data.max_lost_share of the training data has become unreadable:\n"
                 f"{describe_losses(list(self._unreadable.values()))}\n"

@@ -45,6 +45,12 @@ def read_matches(top: Path, texts: Sequence[Path], reading: Reading) -> Rows:
     return TimedTexts(top, _near(texts, reading), reading).read_all(texts, set())
 
 
+def lists_recordings(path: Path) -> bool:
+    """Whether it is the STM file of a set, and not that of the one recording that it is named for."""
+    first = next(read_stm(path), None) if suffix_of(path.name) == ".stm" else None
+    return bool(first and composed(first[0]) != composed(stem_of(path.name)))
+
+
 def texts_in(listings: Iterable[Listing]) -> list[Path]:
     return [listing.path / name for listing in listings for name in listing.files if is_timed_text(name)]
 
@@ -70,15 +76,19 @@ class TimedTexts:
 
     def __init__(self, top: Path, listings: Sequence[Listing], reading: Reading) -> None:
         self._top, self._reading = top, reading
-        self._with_texts = {text.parent for text in texts_in(listings)}
+        self._claimed: set[Path] = set()
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for listing in listings:
             for stem, name in listing.audio_by_stem.items():
                 self._by_stem[stem].append(listing.path / name)
         self.used: set[Path] = set()
 
-    def read_all(self, texts: Iterable[Path], transcribed: set[Path]) -> Rows:
+    def read_all(self, texts: Sequence[Path], transcribed: set[Path]) -> Rows:
         """A file that cannot be read is one problem. The recordings in `transcribed` are passed over."""
+        found = ((text, self._pair(text).recording) for text in texts)
+        self._claimed = {
+            recording for text, recording in found if recording and recording.parent == text.parent
+        }
         by_recording: dict[Path, list[_Pair]] = defaultdict(list)
         for each in map(self._pair, texts):
             by_recording[each.recording or each.text].append(each)
@@ -100,14 +110,16 @@ class TimedTexts:
         return self._read(self._pair(path), set())
 
     def _find(self, name: str, text: Path) -> Path | None:
-        """The recording beside the text, or else the only one of that name. `name` may have its suffix.
+        """The recording beside the text, or else the nearest of that name. `name` may have its suffix.
 
-        A folder with timed text of its own keeps its recordings, since names such as `intro` recur.
+        One that has a text beside it is no other's, since names such as `intro` recur.
         """
         found = self._by_stem.get(composed(stem_of(name) if is_audio(name) else name), [])
-        beside = [path for path in found if path.parent == text.parent]
-        found = beside or [path for path in found if path.parent not in self._with_texts]
-        return found[0] if len(found) == 1 else None
+        if beside := [path for path in found if path.parent == text.parent]:
+            return beside[0]
+        free = [path for path in found if path not in self._claimed]
+        nearest = next(filter(None, ([it for it in free if up in it.parents] for up in text.parents)), [])
+        return nearest[0] if len(nearest) == 1 else None
 
     def _pair(self, text: Path) -> _Pair:
         stem = stem_of(text.name.removesuffix(".gz"))

@@ -73,9 +73,10 @@ def _text_and_cue_lines(path: Path) -> tuple[str, list[int]]:
 
 def _stray_line(text: str) -> int | None:
     """The first of a block of WebVTT that has no times, and is no header or note."""
-    line = 1
+    line, is_header = 1, True
     for block in text.split("\n\n"):
-        if (words := block.lstrip()) and not _has_times(block) and not _NO_CUE.match(words):
+        is_header = is_header and not _has_times(block)
+        if (words := block.lstrip()) and not (is_header or _has_times(block) or _NO_CUE.match(words)):
             return line + block.count("\n", 0, len(block) - len(words))
         line += block.count("\n") + 2
     return None
@@ -120,9 +121,10 @@ def _spoken(cues: Sequence[Cue]) -> list[Cue]:
 
 
 def _is_label(name: regex.Match[str], uses: Counter[str]) -> bool:
-    """It is in capitals. One that does not recur must also come before a sentence that is not."""
+    """It is in capitals. One that does not recur must open a sentence, and stand out from it or be short."""
     rest = name.string[name.end() :]
-    return name[1].isupper() and (uses[name[1]] > 1 or not (rest.isupper() or rest[:1].islower()))
+    stands_out = not rest.isupper() or (len(name[1].split()) <= 2 and max(uses.values()) > 1)
+    return name[1].isupper() and (uses[name[1]] > 1 or (stands_out and not rest[:1].islower()))
 
 
 def _lines(marked: str) -> list[str]:
@@ -143,6 +145,6 @@ def _unrolled(texts: Sequence[list[str]]) -> list[list[str] | None]:
 
 
 def _until(cue: Cue, following: Cue) -> Cue:
-    """A cue often stays on the screen after the next has come."""
-    lingers = cue.speaker == following.speaker and cue.start < following.start < cue.end
+    """A cue often stays on the screen after the next has come. One that outlasts it was interrupted."""
+    lingers = cue.speaker == following.speaker and cue.start < following.start < cue.end <= following.end
     return replace(cue, end=following.start) if lingers and following.has_words else cue
