@@ -13,6 +13,13 @@ baseline:
   parameters: 1086037
   departures:
     - The dev set is 6 held-out speakers.
+  measured:
+    wer: {1: 6.08, 2: 5.05, 3: 5.05}
+    minutes: 6.8
+    command: harken reproduce an4_transducer data.root=AN4 seed=N
+    commit: "0717d17"
+    data_fingerprint: "1a23177eea87efe2a0d727722caf043b"
+    hardware: One thread of an AMD EPYC (Zen 5) beside other work, in fp32.
 
 size: tiny
 data: {dev_share: 0.08, split_seed: 0, normalizer: none}
