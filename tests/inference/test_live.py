@@ -108,6 +108,11 @@ def test_any_rate_and_layout_gives_the_text_of_the_file():
     )
 
 
+def test_a_stream_refuses_to_promise_several_texts():
+    with pytest.raises(HarkenError, match="one text"):
+        recognizer_of().listen(nbest=3)
+
+
 def test_channels_that_cancel_are_named_once(caplog):
     fed(recognizer_of().listen(), np.stack([CLIP, -CLIP], 1), [8000, 16000])
     assert caplog.text.count("cancel each other") == 1

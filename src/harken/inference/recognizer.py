@@ -96,6 +96,8 @@ class Recognizer:
         **search: Any,
     ) -> Live:
         """A live stream, to `feed` with samples and then `finish`. `pause_seconds` end an utterance."""
+        if search.get("nbest", 1) != 1:
+            raise HarkenError("A live stream has one text. For more, call transcribe(chunk_ms=320, nbest=N).")
         chunk_ms = self.search.chunk_ms or CHUNK_MS if chunk_ms is None else chunk_ms
         chosen = self.with_options(chunk_ms=chunk_ms, **search).search
         return Live(self.model, self.tokenizer, chosen, sample_rate, pause_seconds)
