@@ -4,7 +4,8 @@ import json
 
 import pytest
 import soundfile
-from small import read_jsonl, write_jsonl
+from lightning import Callback
+from small import demo_rows, read_jsonl, run_arguments, write_jsonl
 from tones import reader, speech
 
 import harken
@@ -73,6 +74,36 @@ def test_a_run_audits_its_own_rows(train, tmp_path):
     suspects = read_jsonl(tmp_path / "run/suspects.jsonl")
     outside = harken.check(tmp_path / "train.jsonl", model=tmp_path / "run").suspects
     assert {row["id"]: row["heard"] for row in suspects} == {row.id: row.heard for row in outside}
+    assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_long_run_audits_early_and_keeps_that_through_a_resume(tmp_path):
+    class Witness(Callback):
+        """Hears the rows at step 20, the twentieth epoch, and then stops the run."""
+
+        def on_train_batch_start(self, trainer, module, *_):
+            if module.steps_done == 20:
+                module.save(tmp_path / "early")
+            if module.steps_done == 25:
+                raise KeyError("stopped")
+
+    def run(name, *overrides, **options):
+        settings = run_arguments(tmp_path, "trainer.max_steps=30", "checkpoint.every_steps=25", *overrides)
+        settings = [each for each in settings if not each.startswith(("recipe=", "run_dir="))]
+        harken.train("ctc_conformer", run_dir=tmp_path / name, overrides=settings, **options)
+        return (tmp_path / name / "model/model.safetensors").read_bytes()
+
+    def heard(model):
+        return {row.id: (row.heard, row.score) for row in harken.check(rows, model=model).suspects}
+
+    rows = write_jsonl(tmp_path / "train.jsonl", demo_rows(2))
+    with pytest.raises(KeyError, match="stopped"):
+        run("run", callbacks=[Witness()])
+    assert run("run") == run("unaudited", "validation.audit_share=0")
+    suspects = {
+        row["id"]: (row["heard"], row["score"]) for row in read_jsonl(tmp_path / "run/suspects.jsonl")
+    }
+    assert suspects == heard(tmp_path / "early") != heard(tmp_path / "run")
     assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
 
 

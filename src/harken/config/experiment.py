@@ -124,7 +124,7 @@ class ValidationSpec(Spec):
     """Fields for each of whose values the final dev and test scores are also given."""
     search: Search = Search()
     audit_share: NonNegativeFloat = 0.1
-    """The most training audio whose labels the finished model audits, as a share of what it heard."""
+    """The most training audio whose labels the run audits, as a share of all that it trains on."""
 
     def interval(self, max_steps: int) -> int:
         return self.every_steps or min(max(max_steps // 10, 50), 2000)

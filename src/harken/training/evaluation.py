@@ -1,45 +1,17 @@
-"""The scores of a run's dev or test sets, and the audit of its training rows."""
+"""The scores of a run's dev or test sets."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from harken.config.experiment import ValidationSpec
-from harken.data.audit.suspects import Suspect
 from harken.data.loading.clips import Clips
-from harken.data.loading.steps import StepLoader
-from harken.data.sets import model_labelled
-from harken.decoding.search import Search
-from harken.inference.auditing import find_suspects
 from harken.inference.evaluation import MISSING, decode_corpus
 from harken.inference.model_folder import SavedModel
 from harken.inference.recognizer import Recognizer
 from harken.report import ScoredSet
 from harken.scoring import Score, Transcript, score
 from harken.text.normalizers import Normalizer
-
-log = logging.getLogger(__name__)
-
-
-def audit_training_rows(
-    saved: SavedModel, loader: StepLoader, spec: ValidationSpec, steps: int
-) -> list[Suspect]:
-    """Those that people labelled, or as many as `spec.audit_share` allows, drawn at random."""
-    corpus, budget = loader.clips.corpus, spec.audit_share * steps * loader.plan.batch_seconds
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(~model_labelled(corpus)))
-    if not len(chosen := rows[corpus.seconds[rows].cumsum() <= budget]):
-        return []
-    if len(chosen) < len(rows):
-        log.info(
-            f"The report audits the labels of {len(chosen):,} of the {len(rows):,} training rows. "
-            "`harken check DATA --model RUN` audits all."
-        )
-    recognizer = Recognizer(saved.model.eval(), saved.tokenizer, Search(beam=1))
-    clips = Clips(corpus.select(chosen), loader.clips.input_format)
-    return find_suspects(recognizer, clips, spec.normalizer, loader.device_seconds)
 
 
 @dataclass(frozen=True)

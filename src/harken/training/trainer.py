@@ -20,6 +20,7 @@ from harken.signals import handling
 from harken.training import process
 from harken.training.callbacks.checkpoints import Checkpoints, Signals
 from harken.training.callbacks.health import Health, Watchdog
+from harken.training.callbacks.label_audit import LabelAudit
 from harken.training.callbacks.metrics import Metrics
 from harken.training.callbacks.preflight import Preflight
 from harken.training.callbacks.progress import Progress, describe_model, describe_run
@@ -28,7 +29,7 @@ from harken.training.cores import yielding_to_other_programs
 from harken.training.corpora import Corpora
 from harken.training.datamodule import SpeechData
 from harken.training.distributed.launch import explaining_lost_ranks, requeueing_if_asked
-from harken.training.evaluation import Evaluation, audit_training_rows
+from harken.training.evaluation import Evaluation
 from harken.training.extensions import build_callbacks, build_loggers, build_profiler, start_loggers
 from harken.training.hardware import Hardware
 from harken.training.module import SpeechModule
@@ -107,7 +108,7 @@ def _fit(
     log.info(describe_model(experiment, prepared.saved))
     log.info(describe_run(experiment, prepared.steps_per_epoch, hardware, folder.path))
     signals, watchdog, health = Signals(), Watchdog(folder), Health()
-    validation, metrics = Validation(folder.model), Metrics(data)
+    validation, metrics, label_audit = Validation(folder.model), Metrics(data), LabelAudit(folder)
     checkpoints = Checkpoints(folder.checkpoints, started, signals)
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in users_callbacks)
     progress = Progress(folder.metrics, metrics, checkpoints, show_bar=not has_own_bar)
@@ -115,7 +116,7 @@ def _fit(
         **hardware.trainer_arguments(experiment, AtomicCheckpointIO()),
         # In this order, a checkpoint holds all that the others made of its step.
         callbacks=[
-            *(signals, Preflight(folder.path), watchdog, health, metrics, validation),
+            *(signals, Preflight(folder.path), watchdog, health, metrics, validation, label_audit),
             *users_callbacks,
             *(progress, checkpoints),
         ],
@@ -141,9 +142,7 @@ def _fit(
     warnings = list(health.warnings.values())
     dev = _best_on_dev(module, data, validation, folder, warnings) if prepared.dev else None
     test = module.evaluate(data.scored("test")) if prepared.test else None
-    suspects = audit_training_rows(
-        prepared.saved, prepared.loader, experiment.validation, module.main_steps_done
-    )
+    suspects = label_audit.suspects(module)
     if trainer.is_global_zero:
         results = {
             "steps": module.steps_done,

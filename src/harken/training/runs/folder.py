@@ -19,6 +19,7 @@ from harken.config.resolution import Recipe
 from harken.console import LogFile
 from harken.data import snapshot
 from harken.data.audit.suspects import Suspect
+from harken.data.corpus import Corpus
 from harken.data.screening import LeftOut
 from harken.data.sets import Sets
 from harken.data.utterance import escaped
@@ -181,6 +182,17 @@ class RunFolder:
     def list_suspects(self, suspects: Sequence[Suspect]) -> None:
         lines = (json.dumps(row.as_json(), ensure_ascii=False) + "\n" for row in suspects)
         _write(self.suspects, escaped("".join(lines)))
+
+    def read_suspects(self, corpus: Corpus) -> list[Suspect]:
+        """Empty if the file is gone or damaged. A row's place is that in `corpus`, which may have moved."""
+        keys = zip(*(corpus.column(name).to_pylist() for name in ("id", "text")), strict=True)
+        indices = {key: index for index, key in enumerate(keys)}
+        try:
+            listed = map(json.loads, self.suspects.read_bytes().splitlines())
+            pairs = ((corpus[indices[each["id"], each["text"]]], each) for each in listed)
+            return [Suspect(**each | {"file": row.file, "line": row.line}, row=row) for row, each in pairs]
+        except (OSError, ValueError, LookupError, TypeError):
+            return []
 
     def read_results(self) -> dict[str, Any] | None:
         return self._read(self.results) if self.results.exists() else None
