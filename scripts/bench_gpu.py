@@ -30,12 +30,17 @@ from gpu.paths import PATHS
 PEERS = "torchaudio", "transformers"
 _WHOLE = "schedule.first_stage_share=0"  # No steps in which only the head trains.
 FAMILIES = {
+    "parakeet_ctc": ("finetune_ctc", "encoder=@parakeet", "encoder.lora=true", "tokenizer=bpe", _WHOLE),
+    "parakeet_tdt": ("finetune_transducer", "encoder=@parakeet-tdt", "encoder.lora=true"),
     "wav2vec2": ("finetune_ctc", "encoder=@wav2vec2", _WHOLE),
     "w2v_bert": ("finetune_ctc", "encoder=@w2v-bert", _WHOLE),
     "whisper": ("finetune_whisper", "encoder=@whisper", "model.language=en"),
     "slam_asr": ("slam_asr", "encoder=@whisper", "llm=@llama", "schedule.first_stage_share=0.25"),
+    "slam_ctc_link": ("slam_asr", "encoder=@parakeet", "llm=@llama", "schedule.first_stage_share=0.25"),
+    "speech_llm": ("finetune_speech_llm", "model.source=@qwen3-asr", "model.language=en"),
     **{recipe: (recipe,) for recipe in ("ctc_conformer", "ctc_attention", "ctc_transformer", "ctc_lstm")},
     "transducer": ("transducer",),
+    "streaming": ("ctc_conformer", "encoder.streaming=true"),
 }
 _LEAST_SECONDS = 30  # A part would not get past its imports in less.
 

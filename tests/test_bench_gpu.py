@@ -2,9 +2,12 @@
 
 import importlib
 import json
+from types import SimpleNamespace
 
 import pytest
 from small import REPOSITORY
+
+import harken
 
 
 @pytest.fixture
@@ -39,3 +42,11 @@ def test_a_dry_run_outlives_a_part_that_hangs_and_counts_the_waits_of_ctc(bench,
     plain = result["parts"]["traffic-without-all"]
     assert sum(count for place, count in plain["waits"].items() if "ctc_loss" in place) == 6
     assert 0 < plain["forward_and_backward_gb"] < plain["traffic_gb"]
+
+
+@pytest.mark.parametrize(("name", "size"), [("whisper", 51865), ("parakeet-tdt", 8192)])
+def test_a_random_model_loads_with_the_real_vocabularys_size(bench, tmp_path, name, size):
+    from gpu.random_models import random_model
+
+    folder = random_model(SimpleNamespace(scratch=tmp_path, small=True, device="cpu"), name)
+    assert harken.load(folder).tokenizer.vocab_size == pytest.approx(size, rel=0.01)

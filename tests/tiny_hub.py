@@ -99,8 +99,9 @@ def _parakeet_ctc(folder):
 def _parakeet_transducer(kind):
     """As the multilingual model: no biases, no scaled input, and control tokens among the pieces."""
 
-    def save(folder):
-        tokenizer, blank = _word_pieces("<unk>", "<|nospeech|>", "<pad>", blank="<blank>")
+    def save(folder, num_spare=0):
+        spare = (f"spare{index}" for index in range(num_spare))
+        tokenizer, blank = _word_pieces("<unk>", "<|nospeech|>", "<pad>", *spare, blank="<blank>")
         encoder = _CONFORMER | dict.fromkeys(["attention_bias", "convolution_bias", "scale_input"], False)
         encoder |= {
             "dropout": 0,
@@ -212,10 +213,10 @@ _MAKERS = {
 ENCODER_FAMILIES = list(_MAKERS)[:7]
 
 
-def save(name, folder, seed=0):
+def save(name, folder, seed=0, **options):
     torch.manual_seed(seed)
     with quiet_transformers():
-        _MAKERS[name](folder)
+        _MAKERS[name](folder, **options)
     return str(folder)
 
 

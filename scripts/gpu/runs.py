@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import soundfile
-import tiny_hub
 import torch
-import transformers
 from bench_plan import durations
+from gpu.random_models import random_model
 from gpu.timing import WARM_UP, admit_paths, now
 from gpu.work import Done, Work
 from lightning.pytorch.callbacks import LambdaCallback
@@ -22,28 +21,11 @@ from small import demo_rows, write_jsonl
 
 import harken
 
-_WAVE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
-# Those of wav2vec2-large, w2v-BERT 2.0, whisper-medium and TinyLlama.
-_FULL_SIZES = {
-    "wav2vec2": _WAVE
-    | {"conv_dim": (512,) * 7, "num_conv_pos_embeddings": 128, "num_conv_pos_embedding_groups": 16},
-    "w2v-bert": _WAVE | {"conv_depthwise_kernel_size": 31, "add_adapter": False, "output_hidden_size": 1024},
-    "whisper": {"d_model": 1024, "init_std": 0.02}
-    | {
-        f"{half}_{key}": value
-        for half in ("encoder", "decoder")
-        for key, value in (("layers", 24), ("attention_heads", 16), ("ffn_dim", 4096))
-    },
-    "llama": {"hidden_size": 2048, "num_hidden_layers": 22, "intermediate_size": 5632, "head_dim": 64}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4},
-}
-_VOCABULARIES = {"whisper": 51865, "llama": 32000}
-
 
 def short(work: Work, recipe: str, *settings: str) -> None:
     """A whole run, too short to be compiled. `@NAME` is a model of full size with random weights."""
     given = [
-        f"{key}={_random_model(work, value[1:]) if value.startswith('@') else value}"
+        f"{key}={random_model(work, value[1:]) if value.startswith('@') else value}"
         for key, value in (setting.split("=", 1) for setting in settings)
     ]
     _train(work, recipe, [*_settings(work, recipe), f"trainer.max_steps={_num_steps(work)}", *given])
@@ -131,18 +113,3 @@ def _joined_demo(work: Work) -> Path:
             rows.append({"audio_filepath": f"{index}.flac", "text": " ".join(texts)})
         write_jsonl(manifest, rows)
     return manifest
-
-
-def _random_model(work: Work, name: str) -> Path:
-    folder = work.scratch / name
-    if not (folder / "whole").exists():
-        config = transformers.AutoConfig.from_pretrained(tiny_hub.save(name, folder))
-        config.update({"vocab_size": _VOCABULARIES[name]} if name in _VOCABULARIES else {})
-        config.update({} if work.small else _FULL_SIZES[name] | {"initializer_range": 0.02})
-        with torch.device(work.device):
-            model = getattr(transformers, config.architectures[0])(config)
-        if model.can_generate():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        model.save_pretrained(folder)
-        (folder / "whole").touch()
-    return folder
