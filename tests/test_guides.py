@@ -40,6 +40,7 @@ def write_talk(path, rows):
 def test_every_command_succeeds(guide, harken_cli, hub, trained, tmp_path, monkeypatch, sweeps_in_process):
     write_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("harken.inference.retiming._LEAST_MEDIAN", 0)  # The model has hardly trained.
     text = guide.read_text().replace("\\\n", "").replace("$MODEL", str(trained))
     blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
     commands = [shlex.split(line) for block in blocks for line in block.splitlines()]
