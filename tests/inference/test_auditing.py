@@ -1,6 +1,7 @@
 """The label audit."""
 
 import json
+import signal
 
 import pytest
 import soundfile
@@ -12,6 +13,7 @@ import harken
 from harken.audio.source import Source
 from harken.data.audit.suspects import Suspect
 from harken.data.utterance import Utterance
+from harken.errors import Interrupted
 from harken.inference.recognizer import Recognizer
 
 
@@ -77,18 +79,18 @@ def test_a_run_audits_its_own_rows(train, tmp_path):
     assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
 
 
-def test_a_long_run_audits_early_and_keeps_that_through_a_resume(tmp_path):
+def test_a_long_run_audits_early_once_and_not_while_a_signal_waits(tmp_path):
     class Witness(Callback):
-        """Hears the rows at step 20, the twentieth epoch, and then stops the run."""
+        """The audit is due after step 20, the twentieth epoch, and a signal puts it off by one."""
 
         def on_train_batch_start(self, trainer, module, *_):
-            if module.steps_done == 20:
+            if module.steps_done == 19:
+                signal.raise_signal(signal.SIGTERM)
+            if module.steps_done == 21:
                 module.save(tmp_path / "early")
-            if module.steps_done == 25:
-                raise KeyError("stopped")
 
     def run(name, *overrides, **options):
-        settings = run_arguments(tmp_path, "trainer.max_steps=30", "checkpoint.every_steps=25", *overrides)
+        settings = run_arguments(tmp_path, "trainer.max_steps=30", *overrides)
         settings = [each for each in settings if not each.startswith(("recipe=", "run_dir="))]
         harken.train("ctc_conformer", run_dir=tmp_path / name, overrides=settings, **options)
         return (tmp_path / name / "model/model.safetensors").read_bytes()
@@ -96,13 +98,13 @@ def test_a_long_run_audits_early_and_keeps_that_through_a_resume(tmp_path):
     def heard(model):
         return {row.id: (row.heard, row.score) for row in harken.check(rows, model=model).suspects}
 
-    rows = write_jsonl(tmp_path / "train.jsonl", demo_rows(2))
-    with pytest.raises(KeyError, match="stopped"):
+    rows, listed = write_jsonl(tmp_path / "train.jsonl", demo_rows(2)), tmp_path / "run/suspects.jsonl"
+    with pytest.raises(Interrupted):
         run("run", callbacks=[Witness()])
-    assert run("run") == run("unaudited", "validation.audit_share=0")
-    suspects = {
-        row["id"]: (row["heard"], row["score"]) for row in read_jsonl(tmp_path / "run/suspects.jsonl")
-    }
+    assert not listed.exists()
+    assert run("run", callbacks=[Witness()]) == run("unaudited", "validation.audit_share=0")
+    run("run", "trainer.max_steps=32")
+    suspects = {row["id"]: (row["heard"], row["score"]) for row in read_jsonl(listed)}
     assert suspects == heard(tmp_path / "early") != heard(tmp_path / "run")
     assert "Training rows whose text may be wrong" in (tmp_path / "run/report.html").read_text()
 

@@ -1,10 +1,8 @@
 """Ranks a corpus's rows by how badly their text and their audio disagree, as a model hears it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from harken import ranks
 from harken.console import progress_bar
@@ -41,18 +39,23 @@ def audit_labels(
 
 
 def find_suspects(
-    recognizer: Recognizer, clips: Clips, normalizer: Normalizer, batch_seconds: float
+    recognizer: Recognizer,
+    clips: Clips,
+    normalizer: Normalizer,
+    batch_seconds: float,
+    show_bar: bool = True,
+    must_stop: Callable[[], bool] = lambda: False,
 ) -> list[Suspect]:
-    """Every row, worst first. Ranks share the work, and each gets the whole result."""
+    """Every row until it `must_stop`, worst first. Ranks share the work, and each gets the whole result."""
     (rank, num_ranks), corpus = ranks.position(), clips.corpus
     if recognizer.model.has_word_times:  # They come with each word's confidence.
         recognizer = recognizer.with_options(timestamps=True)
     recognizer.model.require_languages(corpus.languages, recognizer.search)
-    rows = np.argsort(-corpus.seconds, kind="stable")[rank::num_ranks].tolist()
+    rows = clips.longest_first()[rank::num_ranks].tolist()
     own, faults, suspects = corpus.select(rows), dict[int, str](), []
     languages, prompts = (own.column(name).to_pylist() for name in ("language", "prompt"))
     results = recognizer.stream(read_or_empty(clips, rows, faults), batch_seconds, languages, prompts)
-    with progress_bar("Comparing text and audio", len(rows), show=not rank) as advance:
+    with progress_bar("Comparing text and audio", len(rows), show=show_bar and not rank) as advance:
         for number, row, result in zip(rows, own, results, strict=True):
             if number in faults:
                 log.warning(f"{row.place} is not audited: {faults[number]}")
@@ -62,4 +65,6 @@ def find_suspects(
                 words = split_units(normalizer(row.text)), split_units(normalizer(result.text))
                 suspects.append(Suspect.of(row, result.text, words, 1 - least))
             advance(1)
+            if must_stop():
+                break
     return sorted(ranks.gather(suspects), key=lambda suspect: (-suspect.score, suspect.file, suspect.line))

@@ -108,7 +108,7 @@ def _fit(
     log.info(describe_model(experiment, prepared.saved))
     log.info(describe_run(experiment, prepared.steps_per_epoch, hardware, folder.path))
     signals, watchdog, health = Signals(), Watchdog(folder), Health()
-    validation, metrics, label_audit = Validation(folder.model), Metrics(data), LabelAudit(folder)
+    validation, metrics, label_audit = Validation(folder.model), Metrics(data), LabelAudit(folder, signals)
     checkpoints = Checkpoints(folder.checkpoints, started, signals)
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in users_callbacks)
     progress = Progress(folder.metrics, metrics, checkpoints, show_bar=not has_own_bar)

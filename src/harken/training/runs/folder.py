@@ -6,6 +6,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -184,13 +185,14 @@ class RunFolder:
         _write(self.suspects, escaped("".join(lines)))
 
     def read_suspects(self, corpus: Corpus) -> list[Suspect]:
-        """Empty if the file is gone or damaged. A row's place is that in `corpus`, which may have moved."""
-        keys = zip(*(corpus.column(name).to_pylist() for name in ("id", "text")), strict=True)
+        """Empty if the file is gone or damaged. A row's file is that in `corpus`, which may have moved."""
+        key_of = itemgetter(*(names := ("id", "text", "line")))
+        keys = zip(*(corpus.column(name).to_pylist() for name in names), strict=True)
         indices = {key: index for index, key in enumerate(keys)}
         try:
             listed = map(json.loads, self.suspects.read_bytes().splitlines())
-            pairs = ((corpus[indices[each["id"], each["text"]]], each) for each in listed)
-            return [Suspect(**each | {"file": row.file, "line": row.line}, row=row) for row, each in pairs]
+            pairs = ((corpus[indices[key_of(each)]], each) for each in listed)
+            return [Suspect(**each | {"file": row.file}, row=row) for row, each in pairs]
         except (OSError, ValueError, LookupError, TypeError):
             return []
 
