@@ -99,7 +99,8 @@ def local_only(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def web():
+def web(monkeypatch):
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)  # Requests come 16 at a time.
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.faults, server.sent, server.has_ranges = {}, [], Counter(), True
     server.url = f"http://127.0.0.1:{server.server_port}"

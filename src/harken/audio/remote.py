@@ -200,18 +200,25 @@ def _file_system(host: str, process: int) -> Any:
     import fsspec
 
     protocol = host.partition("://")[0]
-    options: dict[str, Any] = {} if protocol == "hf" else {"use_listings_cache": False}
     if is_web(protocol):
-        from aiohttp import ClientTimeout
-
-        # By default a request must end within five minutes, and a shard may take longer.
-        timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
-        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+        return _web_file_system(process)
+    options: dict[str, Any] = {} if protocol == "hf" else {"use_listings_cache": False}
     try:
         return fsspec.url_to_fs(f"{host}/", skip_instance_cache=True, **options)[0]
     except ImportError as error:
         remedy = "In Harken's checkout, run: pip install '.[s3]'" if protocol.startswith("s3") else error
         raise StoreError(f"{protocol}:// needs a package that is not installed. {remedy}") from None
+
+
+@functools.cache
+def _web_file_system(process: int) -> Any:
+    """It remembers nothing, and so is kept: collecting a discarded one can hold up all requests a second."""
+    import fsspec
+    from aiohttp import ClientTimeout
+
+    # By default a request must end within five minutes, and a shard may take longer.
+    client = {"timeout": ClientTimeout(total=None, sock_connect=30, sock_read=120), "trust_env": True}
+    return fsspec.filesystem("http", skip_instance_cache=True, use_listings_cache=False, client_kwargs=client)
 
 
 def _request(url: str, ask: Callable[[Any], Result], *, is_known: bool = False) -> Result:
